@@ -10,7 +10,7 @@ from tests.harness import SUPERVISE, python, torchrun
 
 pytestmark = pytest.mark.gpu
 
-LIMITS = ("--timeout", "30s", "--dump-after", "10s", "--busy-timeout", "1m")
+LIMITS = ("--timeout", "10s", "--dump-after", "5s", "--busy-timeout", "20s")
 LOOPBACK = {"NCCL_SOCKET_IFNAME": "lo"}
 
 
