@@ -24,6 +24,7 @@ from supervise.runtime.leftovers import Leftovers
 from supervise.runtime.looks import Lookout
 from supervise.runtime.parts import Parts
 from supervise.runtime.resume import Handover
+from supervise.runtime.standby import Standby
 from supervise.runtime.stop import Stop
 from supervise.system.beat import next_sample
 from supervise.system.wire import Signalled
@@ -57,8 +58,8 @@ class Attempt:
         job.is_theirs = self._is_no_stop
 
     def run(self) -> Outcome:
-        self._launch()
-        decision = self._watch()
+        environment = self._launch()
+        decision = self._watch(Standby(self._parts, environment))
         ending = decision.ending
         assert ending is not None
         stop = Stop(self._parts, self._observer, ending, self._profilers.values())
@@ -69,7 +70,8 @@ class Attempt:
         self._parts.history.end_attempt(ending)
         return Outcome(ending, still_held)
 
-    def _launch(self) -> None:
+    def _launch(self) -> dict[str, str]:
+        """Returns the job's environment."""
         parts = self._parts
         command = (*parts.platform.command, *self._handover.arguments)
         environment = job_environment(os.environ, parts.options, parts.directory.path, self._number, parts.job.address)
@@ -80,8 +82,9 @@ class Attempt:
         own_session = find_nsys(command) is not None
         parts.job.launch(command, environment, own_session, parts.platform.ignored_signals)
         parts.directory.event("launched", attempt=self._number, pid=parts.job.top and parts.job.top.pid)
+        return environment
 
-    def _watch(self) -> Decision:
+    def _watch(self, standby: Standby) -> Decision:
         parts = self._parts
         while True:
             self._wait_for_tick()
@@ -90,6 +93,7 @@ class Attempt:
             parts.directory.journal(whole)
             parts.history.note_tick(whole, decision, parts.resumer.resumed_at)
             parts.outlets.publish(parts.history.run, whole, decision)
+            standby.follow(decision)
             match decision.action:
                 case Action.END:
                     return decision

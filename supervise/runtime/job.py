@@ -16,7 +16,7 @@ from supervise.system.deadline import call_within
 from supervise.system.guardian import CTRL_CS_TO_KILL, STOP_SIGNALS
 from supervise.system.link import Link
 from supervise.system.stopping import Stopped, send_signal, stop_tree
-from supervise.system.tree import job_tree
+from supervise.system.tree import ProcessTree, job_tree
 
 _FLUSH_PATIENCE = 2.0
 
@@ -41,6 +41,7 @@ class Job:
         self._program = ""
         self._launching = self._flushing = False
         self._ctrl_cs = 0
+        self._spare_in: ProcessTree | None = None
 
     @property
     def hurried(self) -> bool:
@@ -51,12 +52,17 @@ class Job:
     ) -> None:
         self.top = self.exit_code = self.failure = None
         self._program, self._launching, self.watched = command[0], True, True
-        variables = {os.fsencode(name): os.fsencode(value) for name, value in environment.items()}
-        self._link.send(
-            wire.Launch(list(map(os.fsencode, command)), variables, own_session, tuple(map(int, ignored_signals)))
-        )
+        self._link.send(_order(command, environment, own_session, ignored_signals))
         while self._launching:
             self._take(self._link.receive(60))
+
+    def stand_by(self, command: Sequence[str], environment: Mapping[str, str], ignored_signals: Sequence[int]) -> None:
+        """The next launch releases this process. It is no part of the present attempt."""
+        self._spare_in = self.observer.roster.tree if self.observer else None
+        self._link.send(wire.StandBy(_order(command, environment, False, ignored_signals)))
+
+    def dismiss_standby(self) -> None:
+        self._link.send(wire.Dismiss())
 
     def wait(self, seconds: float) -> None:
         """Take in output meanwhile. Returns early when the job exits or a stop signal comes."""
@@ -108,6 +114,9 @@ class Job:
                 self.observer.take_output(rank, data, after_gap)
             case wire.Launched(pid):
                 self.top, self._launching = procfs.read_stat(pid), False
+            case wire.StandingBy(pid):
+                if self._spare_in and (standby := procfs.read_stat(pid)):
+                    self._spare_in.spare(standby)
             case wire.LaunchFailed(number):
                 self.failure, self._launching = _launch_failure(self._program, number), False
             case wire.Exited(code):
@@ -128,6 +137,13 @@ class Job:
         self._ctrl_cs += received.number == signal.SIGINT
         if self.stop_signal is None:
             self.stop_signal, self.signalled_at = received, time.monotonic()
+
+
+def _order(
+    command: Sequence[str], environment: Mapping[str, str], own_session: bool, ignored_signals: Sequence[int]
+) -> wire.Launch:
+    variables = {os.fsencode(name): os.fsencode(value) for name, value in environment.items()}
+    return wire.Launch(list(map(os.fsencode, command)), variables, own_session, tuple(map(int, ignored_signals)))
 
 
 def _launch_failure(program: str, number: int) -> Ending:

@@ -9,7 +9,6 @@ import os
 import selectors
 import signal
 import socket
-import subprocess
 import time
 from collections.abc import Callable
 from typing import NoReturn
@@ -20,6 +19,7 @@ from supervise.system.console import Console
 from supervise.system.deadline import Pending
 from supervise.system.procfs import read_stat
 from supervise.system.relay import Relay
+from supervise.system.spawning import Spawner
 from supervise.system.stopping import SIGNAL_PATIENCE, Stopped, stop_tree, while_writing
 from supervise.system.tree import job_tree
 from supervise.system.witness import Witness
@@ -96,7 +96,7 @@ class _Guardian:
         self._connection = connection
         self._signals = signals
         self._witness = witness
-        self._inherited_mask = inherited_mask
+        self._spawner = Spawner(inherited_mask)
         self._grace = grace
         self._console = Console()
         self._to_watchdog = BoundedWriter(connection.fileno(), _WATCHDOG_BACKLOG_BYTES)
@@ -119,6 +119,7 @@ class _Guardian:
     def serve(self) -> int:
         while self._watched and self._final_code is None:
             self._turn(self._check_pulse())
+        self._spawner.dismiss()
         exit_code = self._carry_on_unwatched() if self._final_code is None else self._final_code
         self._flush_console()
         self._console.report_losses()
@@ -157,6 +158,11 @@ class _Guardian:
             match message:
                 case wire.Launch():
                     self._launch(message)
+                case wire.StandBy(order):
+                    if pid := self._spawner.stand_by(order):
+                        self._tell(wire.StandingBy(pid))
+                case wire.Dismiss():
+                    self._spawner.dismiss()
                 case wire.Say(text):
                     self._relay.drain()
                     self._console.say(text.decode())
@@ -193,39 +199,14 @@ class _Guardian:
             os.kill(self._watchdog, signal.SIGKILL)
 
     def _launch(self, order: wire.Launch) -> None:
-        def prepare_child() -> None:
-            # The last resort, should both of our processes be killed at once.
-            linux.signal_me_when_parent_dies(signal.SIGTERM)
-            for number in order.ignored_signals:
-                signal.signal(number, signal.SIG_IGN)
-            signal.pthread_sigmask(signal.SIG_SETMASK, self._inherited_mask)
-
-        def start(command: list[bytes]) -> subprocess.Popen[bytes]:
-            return subprocess.Popen(
-                command,
-                env=order.environment,
-                stdout=ends[self._console.stdout],
-                stderr=ends[self._console.stderr],
-                close_fds=False,  # MPI and the shell's <(...) hand the job further descriptors
-                start_new_session=order.own_session,
-                preexec_fn=prepare_child,
-            )
-
         ends = {stream: self._relay.open_channel(stream, None) for stream in self._console.streams}
         try:
-            try:
-                job = start(order.command)
-            except OSError as error:
-                if error.errno != errno.ENOEXEC or not _is_text(order.command[0]):
-                    raise
-                job = start([b"/bin/sh", *order.command])  # a script with no #! line, as a shell runs it
+            self._job = self._spawner.launch(order, ends[self._console.stdout], ends[self._console.stderr])
         except OSError as error:
             self._tell(wire.LaunchFailed(error.errno or errno.EINVAL))
         else:
-            job.returncode = 0  # _reap is the one reaper; Popen must never wait
-            self._job = job.pid
             self._job_code = self._stop_code = None
-            self._tell(wire.Launched(job.pid))
+            self._tell(wire.Launched(self._job))
         finally:
             for end in ends.values():
                 os.close(end)
@@ -258,6 +239,8 @@ class _Guardian:
                     self._watchdog = None
                 elif pid == self._witness.pid:
                     self._witness.pid = None
+                elif pid == self._spawner.standby:
+                    self._spawner.standby = None
                 elif pid == self._job:
                     self._job, self._job_code = None, code if code >= 0 else EXIT_SIGNAL_BASE - code
                     self._relay.drain()
@@ -295,14 +278,6 @@ class _Guardian:
             self._turn(0.005)
         # The watchdog leaves right after its last word; reap it, so that our caller is left no orphan.
         deadline = time.monotonic() + 1
-        while self._watchdog is not None and time.monotonic() < deadline:
+        while (self._watchdog or self._spawner.standby) and time.monotonic() < deadline:
             self._turn(0.05)
         self._kill_watchdog()
-
-
-def _is_text(path: bytes) -> bool:
-    try:
-        with open(path, "rb") as file:
-            return b"\0" not in file.read(128)
-    except OSError:
-        return False

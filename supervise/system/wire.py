@@ -19,6 +19,16 @@ class Launch(_Tagged):
     ignored_signals: tuple[int, ...]
 
 
+class StandBy(_Tagged):
+    """Start a launcher that waits for the next Launch."""
+
+    order: Launch
+
+
+class Dismiss(_Tagged):
+    """End it."""
+
+
 class Say(_Tagged):
     text: bytes
 
@@ -45,6 +55,10 @@ class Launched(_Tagged):
     pid: int
 
 
+class StandingBy(_Tagged):
+    pid: int
+
+
 class LaunchFailed(_Tagged):
     errno: int
 
@@ -64,7 +78,9 @@ class Output(_Tagged):
     after_gap: bool = False  # some before it was dropped
 
 
-Message = Launch | Say | Stopping | Finish | Flush | Ping | Launched | LaunchFailed | Exited | Signalled | Output
+_Order = Launch | StandBy | Dismiss | Say | Stopping | Finish
+_News = Launched | StandingBy | LaunchFailed | Exited | Signalled | Output
+Message = _Order | _News | Flush | Ping
 _decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
 
 
