@@ -82,8 +82,10 @@ def _other_holders(text: str) -> list[Speaker]:
     if "this process has" not in text and held:  # in a container, the process itself is listed under its host's pid
         own = _size(f"{_SIZE} is allocated by PyTorch", text)
         held.remove(next((entry for entry in held if entry[0] >= own), held[-1]))
-    much = sum(amount for amount, _ in held) > 0.2 * _size(f"total capac\\w+ of {_SIZE}", text)
-    return [Speaker(pid=pid) for _, pid in held] if much else []
+    capacity = _size(f"total capac\\w+ of {_SIZE}", text)
+    much = sum(amount for amount, _ in held) > 0.2 * capacity
+    could_fit = _size(f"allocate {_SIZE}", text) <= capacity
+    return [Speaker(pid=pid) for _, pid in held] if much and could_fit else []
 
 
 def _size(pattern: str, text: str) -> float:

@@ -157,12 +157,15 @@ def _read_records(records: Sequence[RankRecords]) -> Iterator[Issued | Counters]
     contested = {(group, sequence) for unfinished in oldest for group, sequence in unfinished.items()}
     for (who, source, found), unfinished in zip(records, oldest, strict=True):
         newest: dict[str, Collective] = {}
+        on_gpu = (e for e in found.collectives if e.backend == "nccl" and not (e.finished or e.point_to_point))
+        head = next(on_gpu, None)
         for entry in found.collectives:
             group = _group(entry)
             if not entry.point_to_point:
                 newest[group] = entry
                 if (group, entry.sequence) in contested:
-                    yield _issued(who, source, entry, group)
+                    queued = head is not None and entry.backend == "nccl" and entry.group != head.group
+                    yield replace(_issued(who, source, entry, group), queued=queued and not entry.finished)
             elif not entry.finished and not unfinished:
                 yield replace(_issued(who, source, entry, group), operation="recv", exact_group=False)
         for group, entry in newest.items():

@@ -8,7 +8,7 @@ from typing import TypeVar
 from supervise.diagnose.absence import behind
 from supervise.diagnose.activity import Doing, zero_phase
 from supervise.diagnose.crashes import blame, error_of
-from supervise.diagnose.facts import Facts, Member, Wait, is_default
+from supervise.diagnose.facts import Facts, Member, Wait, is_default, ranks_of
 from supervise.diagnose.finding import Finding
 from supervise.diagnose.frames import own_frame, place
 from supervise.diagnose.wording import name_collective, says, sentence
@@ -114,15 +114,37 @@ def _one_group(wait: Wait) -> bool:
     return all(part.who.rank is not None and part.who.group_rank in (None, part.who.rank) for part in wait.parts)
 
 
+def passed_by_ranks_that_left(facts: Facts) -> Iterator[Finding]:
+    """NCCL compares nothing: one side of a mismatch can take the other's bytes for its own, go on, and finish."""
+    gone = [(m, counts) for m in facts.members if m.stacks.capture and (counts := m.stacks.capture.final_counts)]
+    for wait in facts.waits if gone else ():
+        group, sequence = wait.first.group, wait.first.sequence or 0
+        passed = [member for member, issued in gone if issued.get(group, -1) >= sequence]
+        stuck = [member for rank in ranks_of(wait.pending) if (member := facts.member_by_rank.get(rank))]
+        if passed and stuck and wait.first.exact_group and wait.members == frozenset(ranks_of(passed + stuck)):
+            waiting = says([member.who for member in stuck], f"waits in {name_collective(wait.first)}")
+            left = says([member.who for member in passed], "has exited")
+            yield Finding(
+                Cause.COLLECTIVE_MISMATCH,
+                sentence(f"{waiting} while {left} after issuing that number: most likely another collective or size"),
+                [wait.first.cite, *passed[0].cite()],
+                ["Distrust what was saved after that collective: its result may be garbage.", _CHECK],
+                [member.who for member in _minority(sorted((passed, stuck), key=len, reverse=True), wait.size)],
+                "medium",
+            )
+
+
 def cycle_of_waits(facts: Facts) -> Iterator[Finding]:
     """Each group waits for a rank that waits in another: the ranks entered their groups in different orders."""
-    waiting_in = {part.who.rank: index for index, wait in enumerate(facts.waits) for part in wait.pending}
+    # NCCL lets a rank run ahead and enqueue the very collective that it keeps its peers waiting in.
+    reached = [[part for part in wait.pending if not part.queued] for wait in facts.waits]
+    waiting_in = {part.who.rank: index for index, parts in enumerate(reached) for part in parts}
     needs = {
         index: {waiting_in[rank] for rank in _not_come(facts, wait) if rank in waiting_in} - {index}
         for index, wait in enumerate(facts.waits)
     }
     if cycle := _on_cycles(needs):
-        sides = sorted((facts.waits[index].pending for index in cycle), key=len, reverse=True)
+        sides = sorted((reached[index] for index in cycle), key=len, reverse=True)
         step = "Make every rank use its process groups in the same order."
         yield replace(_mismatch(facts, sides, None, "high"), steps=[step])
 
@@ -142,7 +164,8 @@ def _not_come(facts: Facts, wait: Wait) -> set[int]:
     if not wait.first.exact_group or wait.first.operation in POINT_TO_POINT:
         return set()
     counted = facts.counters_by_group.get(wait.first.group, {})
-    return set(behind(facts, wait)) | {rank for rank in (wait.members or set()) - wait.ranks if rank not in counted}
+    uncounted = {rank for rank in (wait.members or set()) - wait.ranks if rank not in counted}
+    return set(behind(facts, wait)) | uncounted | ranks_of(part for part in wait.pending if part.queued)
 
 
 def out_of_step(facts: Facts) -> Iterator[Finding]:

@@ -26,6 +26,7 @@ RULES: tuple[Rule, ...] = (
     undecided.still_working,
     # Ranks wait, and something shows for whom.
     mismatches.different_collectives,
+    mismatches.passed_by_ranks_that_left,
     absence.lagging_rank,
     absence.named_absent,
     absence.process_outside_collectives,

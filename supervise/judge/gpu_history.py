@@ -9,7 +9,7 @@ from supervise.model.gpus import GpuActivity
 from supervise.model.record import Record
 
 IDLE_PERCENT = 2
-SPINNING_PERCENT = 90
+SATURATED_PERCENT = 90
 QUIET_MEMORY_PERCENT = 1
 # A job needs longer than this to import torch and reach a GPU, so what is there by then is somebody else's.
 BEFORE_THE_JOB_SECONDS = 2.0
@@ -80,12 +80,15 @@ def classify(usage: Usage, history: GpuHistory, watts_limit: float | None) -> Gp
         return GpuActivity.IDLE
     if history.strangers & usage.processes.keys() and not _is_idle(history.first):
         return GpuActivity.UNKNOWN  # somebody else computes on this GPU too
-    if usage.utilisation < SPINNING_PERCENT or _moves_memory(usage):
+    if usage.utilisation < SATURATED_PERCENT or _moves_memory(usage):
         return GpuActivity.WORKING
     ceiling = _spinning_ceiling(history, watts_limit)
     if usage.watts is None or ceiling is None:
         return GpuActivity.UNKNOWN
-    return GpuActivity.SPINNING if usage.watts <= ceiling else GpuActivity.WORKING
+    if usage.watts > ceiling:
+        return GpuActivity.WORKING
+    # An SVD or a graph of small kernels draws as little, but leaves gaps between its kernels.
+    return GpuActivity.SPINNING if usage.utilisation >= 100 else GpuActivity.UNKNOWN
 
 
 def _spinning_ceiling(history: GpuHistory, watts_limit: float | None) -> float | None:

@@ -80,6 +80,21 @@ def parting_look(counters: dict[str, int]) -> Look:
     return Look(waiting=False, records=Records(issued))
 
 
+def gpu_activity(rank: int, sample: Sample) -> GpuActivity | None:
+    """What the rank's GPU does or, where NVML does not say whose GPU is whose, what they all do."""
+    own = [gpu for gpu in sample.gpus if rank in gpu.ranks]
+    gpus = own or sample.gpus
+    if not any(gpu.been_busy for gpu in gpus):
+        return None
+    activities = {gpu.activity for gpu in gpus}
+    shared = any(len(gpu.ranks) > 1 for gpu in own) if own else len(gpus) < len(sample.ranks)
+    if shared and activities != {GpuActivity.IDLE}:
+        return GpuActivity.UNKNOWN  # the kernel may be another rank's
+    if GpuActivity.WORKING in activities:
+        return GpuActivity.WORKING
+    return activities.pop() if len(activities) == 1 else GpuActivity.UNKNOWN
+
+
 def conclude(sight: Sight, gpu: GpuActivity | None, has_peers: bool) -> Look:
     """`gpu` is what the rank's GPU does; None if it has none."""
     snapshot, records = sight.snapshot, sight.records

@@ -42,6 +42,7 @@ class ProcessCapture(Record, frozen=True):
     snapshots: tuple[Snapshot, ...] = ()  # Python stacks, oldest first
     native: Snapshot = ()
     records: Records | None = None
+    final_counts: dict[str, int] = {}  # of a rank that has exited: collectives issued, by group
 
     @property
     def source(self) -> str:

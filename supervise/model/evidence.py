@@ -99,6 +99,7 @@ class Issued(Record, frozen=True):
     pending: bool = True
     checked: bool = False  # torch itself compared it with a peer's, and they differed
     frames: tuple[Frame, ...] = ()
+    queued: bool = False  # on a GPU, behind an unfinished collective of another group
 
 
 class Counters(Record, frozen=True):

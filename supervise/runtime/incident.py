@@ -177,6 +177,9 @@ class Investigator:
             if rank:
                 waiting = is_waiting(rank) if rank.look and not rank.gone else None
                 capture = replace(capture, gone=rank.gone, joined=rank.joined, waiting=waiting, step=rank.step)
+                if rank.gone and rank.look and rank.look.records:
+                    counts = {entry.group: entry.sequence for entry in rank.look.records.collectives}
+                    capture = replace(capture, final_counts=counts)
             known.append(capture)
         return known
 

@@ -8,7 +8,6 @@ from supervise.judge import looks
 from supervise.judge.clocks import Clocks, dump_limit, running_timeout
 from supervise.judge.progress import Progress, follow_progress
 from supervise.model.capture import Role
-from supervise.model.gpus import GpuActivity
 from supervise.model.policy import Policy
 from supervise.model.sample import RankSample, Sample
 from supervise.model.stacks import Snapshot
@@ -83,16 +82,5 @@ class Lookout:
         if rank.gone or rank.pid not in self.sights:
             return rank
         has_peers = bool(rank.joined) and (sample.world_size or len(sample.ranks)) > 1
-        look = looks.conclude(self.sights[rank.pid], _gpu_activity(rank.rank, sample), has_peers)
+        look = looks.conclude(self.sights[rank.pid], looks.gpu_activity(rank.rank, sample), has_peers)
         return replace(rank, look=replace(look, in_debugger=look.in_debugger or rank.rank in self._debugged))
-
-
-def _gpu_activity(rank: int, sample: Sample) -> GpuActivity | None:
-    """Where NVML does not say whose GPU is whose, what they all do."""
-    own = [gpu for gpu in sample.gpus if rank in gpu.ranks]
-    activities = {gpu.activity for gpu in own or sample.gpus}
-    if not any(gpu.been_busy for gpu in own or sample.gpus):
-        return None
-    if GpuActivity.WORKING in activities:
-        return GpuActivity.WORKING
-    return activities.pop() if len(activities) == 1 else GpuActivity.UNKNOWN

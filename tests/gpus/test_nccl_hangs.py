@@ -10,7 +10,7 @@ from supervise.judge import looks
 from supervise.judge.gpu_history import begin_history, extend_history
 from supervise.judge.stall import Watch, judge
 from supervise.model.capture import Capture, Process, ProcessCapture, Role, Trigger
-from supervise.model.collectives import Records
+from supervise.model.collectives import Collective, Records
 from supervise.model.decision import Action
 from supervise.model.devices import Device, Usage
 from supervise.model.gpus import GpuReading, GpuView
@@ -231,6 +231,45 @@ def test_peers_that_spin_while_rank_0_saves_are_left_running():
 def test_a_long_backward_with_open_collectives_is_work():
     busy = Stuck(IN_BACKWARD, WORKING, recorded(("all_reduce", 1000, "scheduled"), done=9))
     assert not Replay([busy] * 2).run(3 * 3600).times(Action.END)
+
+
+def test_hours_of_work_that_draws_little_power_are_work():
+    decomposing = python_threads(["initialise_adapter /job/train.py:30"])
+    svd = Stuck(decomposing, {"utilisation": 98, "memory_utilisation": 0, "watts": 208}, recorded(done=9))
+    assert not Replay([svd] * 2).run(3 * 3600).times(Action.END)
+
+
+def test_a_rank_that_waits_in_another_group_has_run_ahead_and_enqueued_its_peers_collective_too():
+    usual = recorded(("all_reduce", 1000, "scheduled"), done=9)
+    *done, ahead = usual.collectives
+    side = [Collective("nccl", "1", number, "all_reduce", finished=number == 1) for number in (1, 2)]
+    members = usual.members | {"1": usual.members["0"]}
+    odd, usual = Records((*done, *side, ahead), members), Records((*done, side[0], ahead), members)
+    replay = Replay(all_but(3, Stuck(READING_THE_LOSS, SPINNING, odd), Stuck(READING_THE_LOSS, SPINNING, usual)))
+    verdict = replay.run(400).verdict()
+    assert (verdict.cause, verdict.culprit_ranks) == (Cause.COLLECTIVE_MISMATCH, (3,))
+
+
+@pytest.mark.parametrize(
+    ("gone", "issued", "expected"),
+    [
+        ((0, 2), 13, (Cause.COLLECTIVE_MISMATCH, (1,), "medium")),
+        ((2,), 10, (Cause.COLLECTIVE_MISMATCH, (2,), "medium")),
+        ((0, 2), 9, (Cause.RANK_ABSENT, (0, 2), "high")),
+    ],
+)
+def test_ranks_that_issued_the_collective_and_then_exited_were_not_absent_from_it(gone, issued, expected):
+    records = Records(recorded(("broadcast", 1000, "scheduled"), done=9).collectives, {"0": (0, 1, 2)})
+    waiter = {"joined": True, "waiting": True, "snapshots": (READING_THE_LOSS,) * 2, "records": records}
+    processes = tuple(
+        ProcessCapture(
+            Process(500 + rank, 1, 1, "python", Role.RANK, rank, rank),
+            **({"gone": True, "final_counts": {"0": issued}} if rank in gone else waiter),
+        )
+        for rank in range(3)
+    )
+    verdict = diagnose_captures([Capture(Trigger.HANG, "node", world_size=3, processes=processes)])
+    assert (verdict.cause, verdict.culprit_ranks, verdict.confidence) == expected
 
 
 def test_a_kernel_that_never_ends_on_a_single_gpu_is_dumped_and_stopped_only_on_request():

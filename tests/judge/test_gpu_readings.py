@@ -42,6 +42,9 @@ def rank(number, **environment):
         (300, [load(0, 0, 70), load(99, 60, 295), load(100, 0, 140)], "spinning"),
         (700, [load(99, 50, 650), load(100, 0, 600)], "working"),  # a kernel that lives in its caches
         (700, [load(99, 50, 650), load(100, 12, 160)], "working"),  # a large, slow collective
+        (700, [load(0, 0, 124), load(100, 0, 127)], "spinning"),  # read on an H100: a kernel that sleeps
+        (700, [load(0, 0, 124), load(98, 0, 208)], "unknown"),  # the same: an SVD
+        (700, [load(0, 0, 124), load(99, 0, 134)], "unknown"),  # the same: a graph of small kernels
         (700, [load(99, 50, 650), load(30, 0, 140)], "working"),
         (700, [load(99, 50, 650), load(0, 0, 400)], "idle"),  # power is averaged, and lags
         (700, [load(99, 50, 650), load(100, 0, None)], "unknown"),

@@ -2,7 +2,7 @@ import pytest
 
 from supervise.judge import looks
 from supervise.model.collectives import Collective, Records
-from supervise.model.gpus import GpuActivity
+from supervise.model.gpus import GpuActivity, GpuReading
 from supervise.model.sample import RankSample, Sample, Work
 from supervise.model.stacks import Frame, Thread
 
@@ -48,6 +48,22 @@ def test_standing_still_with_an_open_collective_is_waiting_and_moving_is_not():
     assert look(here, here, records=SETTLED, gpu=GpuActivity.SPINNING).waiting
     asleep = stack(active=False)
     assert not look(asleep, asleep, records=SETTLED, gpu=GpuActivity.SPINNING).waiting
+
+
+@pytest.mark.parametrize(
+    ("owners", "reading", "taken_for"),
+    [
+        ([(0,), (1,)], "spinning", "spinning"),
+        ([(), ()], "spinning", "spinning"),
+        ([(0, 1)], "spinning", "unknown"),
+        ([()], "spinning", "unknown"),
+        ([(0, 1)], "working", "unknown"),
+        ([(0, 1)], "idle", "idle"),
+    ],
+)
+def test_a_kernel_on_a_gpu_that_ranks_share_is_nobodys_in_particular(owners, reading, taken_for):
+    gpus = tuple(GpuReading(f"GPU-{n}", n, GpuActivity(reading), True, ranks=ranks) for n, ranks in enumerate(owners))
+    assert looks.gpu_activity(0, Sample(0, ranks=(RankSample(0, 10), RankSample(1, 11)), gpus=gpus)).value == taken_for
 
 
 def test_backward_without_records():

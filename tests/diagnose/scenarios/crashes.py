@@ -124,6 +124,11 @@ CRASHES = {
     "another holds GPU 0": case(
         "gpu-oom", [], traceback(0, oom(0, "Process 801 has 45.00 GiB memory in use. "), OWN), says="pid 801"
     ),
+    "more than the whole GPU, beside another": case(
+        "gpu-oom",
+        [1],
+        traceback(1, oom(1, "Process 801 has 45.00 GiB memory in use. ").replace("2.00 GiB", "900.00 GiB"), OWN),
+    ),
     "internal error is memory": case(
         "gpu-oom",
         [9],
