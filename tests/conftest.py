@@ -12,6 +12,14 @@ def pytest_configure():
             signal.signal(number, lambda *_: None)
 
 
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
+def pytest_collection_modifyitems(items):
+    """A file's platform tests share its servers, so they stay on one worker."""
+    for item in items:
+        if item.get_closest_marker("platform"):
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
+
+
 @pytest.fixture
 def bench(tmp_path):
     with Bench(tmp_path) as bench:
