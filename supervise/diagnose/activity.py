@@ -127,6 +127,7 @@ def read_activity(stacks: Stacks) -> Activity:
     if stacks.native and activity.doing in (Doing.ELSEWHERE, Doing.BACKWARD, Doing.UNSEEN):
         native = _read_snapshot(stacks.native, stacks.who.pid)
         in_passing = native.doing is Doing.LOCK and (activity.active or stacks.moving)  # malloc takes locks too
+        in_passing = in_passing or (activity.doing is Doing.ELSEWHERE and _apart(activity.own, native.own))
         if (native.doing not in (Doing.ELSEWHERE, Doing.UNSEEN) and not in_passing) or not activity.frames:
             activity = replace(native, own=activity.own or native.own, frames=activity.frames or native.frames)
     if stacks.state.startswith("T"):
@@ -139,6 +140,11 @@ def read_activity(stacks: Stacks) -> Activity:
         if _STORAGE_CHANNEL.search(stacks.wait_channel):
             return replace(activity, doing=Doing.STORAGE)
     return activity
+
+
+def _apart(python: Frame | None, native: Frame | None) -> bool:
+    """Native stacks are taken at another moment. At another line of the user's, they caught a process that moves."""
+    return bool(python and native and (python.function, python.line) != (native.function, native.line))
 
 
 def is_loader_worker(stacks: Stacks) -> bool:

@@ -51,6 +51,15 @@ class Member(Record, frozen=True):
         return bool(self.stacks.capture and self.stacks.capture.records)
 
     @property
+    def communicates(self) -> bool:
+        """It keeps issuing collectives, and any that was caught unfinished is in a group that moves."""
+        capture = self.stacks.capture
+        if not capture or self.stacks.gone or not capture.moving_groups:
+            return False
+        entries = capture.records.collectives if capture.records else ()
+        return all(entry.finished or entry.group in capture.moving_groups for entry in entries)
+
+    @property
     def may_wait(self) -> bool:
         return self.waits or self.activity.doing in WAITS_FOR_PEERS or self.activity.doing in MAY_WAIT_FOR_PEERS
 

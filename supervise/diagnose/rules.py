@@ -24,6 +24,7 @@ RULES: tuple[Rule, ...] = (
     machines.stuck_watchdog,
     machines.stopped_from_outside,
     undecided.still_working,
+    undecided.still_communicating,
     # Ranks wait, and something shows for whom.
     mismatches.different_collectives,
     mismatches.passed_by_ranks_that_left,

@@ -1,5 +1,6 @@
 """Rules for evidence that shows no failure, or a failure but not its cause. They name nobody."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from supervise.diagnose.activity import Doing
@@ -24,6 +25,32 @@ def still_working(facts: Facts) -> Iterator[Finding]:
         computing = all(m.activity.doing in _AT_WORK and m.activity.active and not m.waits for m in still)
         if computing and not any(gpu.activity is GpuActivity.SPINNING for gpu in facts.evidence.gpus if still):
             yield Finding(Cause.NONE, "Every rank is at work, and none is kept waiting.", [], confidence="medium")
+
+
+def still_communicating(facts: Facts) -> Iterator[Finding]:
+    """While every rank's collectives go through, whoever is caught inside one is there by chance."""
+    members = facts.members
+    if not facts.still_running or facts.evidence.proof or len(members) < max(facts.world or 0, 2):
+        return
+    if not all(member.communicates for member in members):
+        return
+    if facts.evidence.trigger is not Trigger.HANG:
+        yield Finding(
+            Cause.NONE, "Every rank completes collectives, and none is kept waiting.", [], confidence="medium"
+        )
+        return
+    where = Counter(member.activity.where for member in members).most_common(1)[0][0]
+    yield Finding(
+        Cause.UNKNOWN,
+        sentence("Every rank still completes collectives, but the job makes no step" + f", at {where}" * bool(where)),
+        members[0].cite(),
+        [
+            "Look for a loop in which the ranks keep asking each other about something that never comes.",
+            "If this phase is only long, have it give the progress signal too, or raise --timeout.",
+        ],
+        confidence="low",
+        where=where,
+    )
 
 
 def waiting_for_unknown_reasons(facts: Facts) -> Iterator[Finding]:

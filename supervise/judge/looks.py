@@ -14,6 +14,7 @@ from supervise.parse import waiting
 _STILL_BEFORE_RECORDS = 1.9
 _UNFINISHED_KEPT, _FINISHED_KEPT = 16, 4
 _USUAL_IMPORTS = 10.0
+_LATELY = 3.0
 
 
 def first_look_after(policy: Policy, usual_gap: float) -> float:
@@ -23,6 +24,11 @@ def first_look_after(policy: Policy, usual_gap: float) -> float:
 
 def next_look_after(policy: Policy, stalled: float) -> float:
     return min(max(stalled / 8, 2.5), 30.0, (policy.timeout or AUTO_TIMEOUT) / 5)
+
+
+def lately(stalled: float) -> float:
+    """Seconds within which a counter that rose still moves. A stall's first half holds late reports of earlier work."""
+    return min(_LATELY, stalled / 2) if stalled else _LATELY
 
 
 def is_importing(sample: Sample, stalled: float) -> bool:

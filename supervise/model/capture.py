@@ -43,6 +43,7 @@ class ProcessCapture(Record, frozen=True):
     native: Snapshot = ()
     records: Records | None = None
     final_counts: dict[str, int] = {}  # of a rank that has exited: collectives issued, by group
+    moving_groups: tuple[str, ...] = ()  # those in which it has just issued collectives
 
     @property
     def source(self) -> str:

@@ -49,6 +49,7 @@ class Peer:
         self.connection: socket.socket | None = connection
         self.identity: Identity | None = None
         self.status = Status()
+        self.counted_at: dict[str, float] = {}  # when each group's counter last rose
         self.unread = bytearray()
         self.answer: _Message | None = None
         self.owed = False  # it has yet to answer a request
@@ -73,6 +74,10 @@ class Probes:
         return {
             pid: peer.identity.rank for pid, peer in self.peers.items() if peer.identity and not peer.identity.nested
         }
+
+    def groups_counted_since(self, pid: int, moment: float) -> tuple[str, ...]:
+        counted_at = self.peers[pid].counted_at if pid in self.peers else {}
+        return tuple(group for group, when in counted_at.items() if when > moment)
 
     def take_notes(self) -> list[tuple[int, dict[str, Any]]]:
         notes, self._notes = self._notes, []
@@ -168,6 +173,8 @@ class Probes:
             self.steps_taken += None not in (peer.status.step, message.status.step) and (
                 peer.status.step != message.status.step
             )
+            risen = (group for group, n in message.status.counters.items() if n > peer.status.counters.get(group, 0))
+            peer.counted_at |= dict.fromkeys(risen, time.monotonic())
             peer.status = message.status
         elif message.note is not None:
             self._notes.append((pid, message.note))

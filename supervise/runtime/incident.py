@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from supervise.capture import nccl, nsys
 from supervise.judge.life import is_waiting
+from supervise.judge.looks import lately
 from supervise.model.capture import Capture, LogText, ProcessCapture, Role, Trigger
 from supervise.model.collectives import Records
 from supervise.model.decision import Action, Decision, Ending, EndKind
@@ -137,7 +138,7 @@ class Investigator:
         from supervise.capture.processes import Plan, capture_processes
 
         parts, roster = self._parts, self._observer.roster
-        options, known = parts.options, self._known_processes(sample)
+        options, known = parts.options, self._known_processes(sample, decision.stalled_for)
         everyone = [capture.process for capture in known]
         stopping = decision.action is Action.END and bare.trigger is Trigger.HANG
         spared = nsys.under_nsys(everyone) and not options.pause_under_nsys
@@ -166,17 +167,18 @@ class Investigator:
         logs = [*bare.logs, *logs, *filter(None, [kernel])]
         return replace(bare, processes=tuple(processes), gpus=gpus, logs=tuple(logs), missing=tuple(missing))
 
-    def _known_processes(self, sample: Sample) -> list[ProcessCapture]:
+    def _known_processes(self, sample: Sample, stalled: float) -> list[ProcessCapture]:
         """With what the watching has already shown of each."""
         observer, roster = self._observer, self._observer.roster
         ranks = {rank.pid: rank for rank in sample.ranks}
-        known = []
+        known, since = [], sample.time - lately(stalled)
         for process in (*roster.processes, *roster.gone.values()):
             effort, rank = observer.efforts.get(process.pid), ranks.get(process.pid)
             capture = ProcessCapture(process, cpu=effort.own.cpu if effort else None)
             if rank:
                 waiting = is_waiting(rank) if rank.look and not rank.gone else None
                 capture = replace(capture, gone=rank.gone, joined=rank.joined, waiting=waiting, step=rank.step)
+                capture = replace(capture, moving_groups=observer.probes.groups_counted_since(process.pid, since))
                 if rank.gone and rank.look and rank.look.records:
                     counts = {entry.group: entry.sequence for entry in rank.look.records.collectives}
                     capture = replace(capture, final_counts=counts)

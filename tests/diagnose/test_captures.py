@@ -109,6 +109,27 @@ def test_the_main_thread_among_native_ones_is_known_by_its_id():
     assert outcome(capture(rank(0, ALL_REDUCE), rank(1, UPLOAD, native=native)))[:2] == ("rank-absent", [1])
 
 
+def test_a_native_stack_at_another_line_caught_a_passing_call():
+    native = (Thread((Frame("c10d::Work::wait", "libtorch_cpu.so"), ALL_REDUCE, ITEM, MAIN), "MainThread"),)
+    assert outcome(capture(rank(0, UPLOAD), rank(1, UPLOAD, native=native)))[:2] == ("unknown", [])
+    assert outcome(capture(rank(0, UPLOAD), rank(1, ITEM, native=native)))[:2] == ("rank-absent", [0])
+
+
+def polling(*moving, **fields):
+    caught_outside = rank(0, UPLOAD, waiting=False, issued=[done(4)], moving_groups=moving[0])
+    return capture(caught_outside, spinning(1, open_(5), moving_groups=moving[1]), **fields)
+
+
+@pytest.mark.parametrize(("trigger", "cause"), [(Trigger.HANG, "unknown"), (Trigger.EARLY, "none")])
+def test_nobody_is_absent_while_every_ranks_collectives_go_through(trigger, cause):
+    assert outcome(polling(("0",), ("0",), trigger=trigger))[:2] == (cause, [])
+
+
+@pytest.mark.parametrize("moving", [((), ("0",)), (("heartbeat",), ("heartbeat",))])
+def test_collectives_of_some_ranks_or_of_a_side_thread_excuse_nobody(moving):
+    assert outcome(polling(*moving))[:2] == ("rank-absent", [0])
+
+
 def test_a_queue_is_not_called_a_lock():
     waits = [Frame("wait", "/usr/lib/python3.11/threading.py", 327), Frame("get", "/usr/lib/python3.11/queue.py", 171)]
     verdict = diagnose_captures([capture(rank(0, ALL_REDUCE), rank(1, *waits, UPLOAD))])

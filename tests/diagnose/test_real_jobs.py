@@ -1,4 +1,4 @@
-"""The two hangs that people report most, on real frameworks."""
+"""Hangs that people often report, on real frameworks."""
 
 from supervise.report.sources import diagnose_paths
 from tests.harness import torchrun
@@ -25,3 +25,11 @@ def test_an_fsdp_rank_that_stalls_while_saving(bench):
     assert diagnose_paths([str(supervised.run_dir)]).summary == verdict["summary"]
     from_stacks_alone = diagnose_paths([str(incident / "stacks")])
     assert (from_stacks_alone.culprit_ranks, from_stacks_alone.where) == ((0,), verdict["where"])
+
+
+def test_ranks_that_poll_each_other_for_ever(bench):
+    limits = ("--timeout", "8s", "--busy-timeout", "8s", "--progress-regex", r"step \d+")
+    verdict = bench.run(torchrun("polling.py", ranks=3), *limits, exit_code=124).verdict()
+
+    assert (verdict["cause"], verdict["culprit_ranks"]) == ("unknown", []), verdict
+    assert "still completes collectives" in verdict["summary"]
