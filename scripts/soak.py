@@ -1,13 +1,14 @@
 """Run a healthy job under tight limits and heavy CPU load. Fail on a stop, on growth, or on changed weights.
 
-The first third of the run is left to lazy imports and bounded buffers. Growth is the median of the last third
-less that of the middle third; medians, because a capture briefly takes memory, threads and descriptors.
+The first third of the run is left to lazy imports and bounded buffers. A capture briefly takes memory, threads and
+descriptors, so the level is the lowest reading of each thirtieth of the run. Growth is its rise after that third.
 Under taskset, the load stays on the same cores.
 """
 
 import argparse
 import collections
 import contextlib
+import itertools
 import json
 import os
 import shutil
@@ -23,6 +24,8 @@ import psutil
 
 ROOT = Path(__file__).resolve().parent.parent
 ALLOWED_GROWTH = {"memory, kB": 512, "descriptors": 1, "threads": 0}
+# Python's table of interned names doubles once, by 533 kB, when pathlib has passed enough file names through it.
+ALLOWED_STEP = {"memory, kB": 600}
 SHORTEST_JUDGED = 15 * 60  # before that the buffers are still filling in the middle third
 # It ends by itself if this script is killed.
 LOAD = "import os\nparent = os.getppid()\nwhile os.getppid() == parent: sum(range(100_000))"
@@ -78,13 +81,16 @@ def soak(args, folder, popen):
 
 
 def growth(readings, judged):
-    third = len(readings) // 3
+    width = max(len(readings) // 30, 1)
     for name, allowed in ALLOWED_GROWTH.items():
         values = [reading[name] for reading in readings]
-        first, middle, last = (statistics.median_low(values[n * third : (n + 1) * third]) for n in range(3))
-        print(f"{name}: {first}, {middle} and {last} by thirds; at most {max(values)}")
-        if judged and last - middle > allowed:
-            yield f"{name} grew by {last - middle}"
+        levels = [min(values[start : start + width]) for start in range(0, len(values) - width + 1, width)]
+        levels = levels[len(levels) // 3 :]
+        step = max([0, *(after - before for before, after in itertools.pairwise(levels))])
+        rise = levels[-1] - levels[0]
+        print(f"{name}: from {levels[0]} to {levels[-1]}, {step} of it in one step; at most {max(values)}")
+        if judged and rise - min(step, ALLOWED_STEP.get(name, 0)) > allowed:
+            yield f"{name} grew by {rise}"
     if not judged:
         print(f"Growth is judged only in runs of {SHORTEST_JUDGED // 60} minutes or more.")
 
