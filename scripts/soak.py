@@ -81,6 +81,7 @@ def soak(args, folder, popen):
 
 
 def growth(readings, judged):
+    readings = readings[:-3] or readings  # what is freed at the exit would hide a leak
     width = max(len(readings) // 30, 1)
     for name, allowed in ALLOWED_GROWTH.items():
         values = [reading[name] for reading in readings]
