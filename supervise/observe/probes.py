@@ -29,6 +29,7 @@ class Status(msgspec.Struct):
     step: int | None = None
     timeouts: tuple[float, ...] = ()
     final: bool = False  # sent as the rank exits
+    raised: bool = False  # it exits with an uncaught exception
 
 
 class _Dumps(msgspec.Struct):
@@ -54,6 +55,10 @@ class Peer:
         self.answer: _Message | None = None
         self.owed = False  # it has yet to answer a request
 
+    @property
+    def is_rank(self) -> bool:
+        return self.identity is not None and not self.identity.nested
+
 
 class Probes:
     """Read on the tick: a probe reports once a second, and the socket holds that meanwhile."""
@@ -61,6 +66,8 @@ class Probes:
     def __init__(self, address: str, is_ours: Callable[[int], bool]) -> None:
         self.peers: dict[int, Peer] = {}
         self.steps_taken = 0  # changes of the steps that frameworks report
+        self.on_connect: Callable[[socket.socket], None] = lambda _: None
+        self._rank_died = False
         self._notes: list[tuple[int, dict[str, Any]]] = []
         self._is_ours = is_ours
         self._selector = selectors.DefaultSelector()
@@ -71,9 +78,7 @@ class Probes:
             self._selector.register(self._listener, selectors.EVENT_READ)
 
     def joined_as(self) -> dict[int, int]:
-        return {
-            pid: peer.identity.rank for pid, peer in self.peers.items() if peer.identity and not peer.identity.nested
-        }
+        return {pid: peer.identity.rank for pid, peer in self.peers.items() if peer.identity and peer.is_rank}
 
     def groups_counted_since(self, pid: int, moment: float) -> tuple[str, ...]:
         counted_at = self.peers[pid].counted_at if pid in self.peers else {}
@@ -82,6 +87,11 @@ class Probes:
     def take_notes(self) -> list[tuple[int, dict[str, Any]]]:
         notes, self._notes = self._notes, []
         return notes
+
+    def take_death(self) -> bool:
+        """Whether a rank has been killed or has raised since the last call."""
+        died, self._rank_died = self._rank_died, False
+        return died
 
     def forget_ended(self, but: Collection[int]) -> None:
         self.peers = {pid: peer for pid, peer in self.peers.items() if peer.connection or pid in but}
@@ -147,6 +157,7 @@ class Probes:
                     self._hang_up(self.peers[pid])
                 peer = self.peers[pid] = Peer(connection)
                 self._selector.register(connection, selectors.EVENT_READ, (pid, peer))
+                self.on_connect(connection)
                 self._read(pid, peer)
 
     def _read(self, pid: int, peer: Peer) -> None:
@@ -159,6 +170,7 @@ class Probes:
                 data = b""
             peer.unread += data
             if not data or len(peer.unread) > _MAX_MESSAGE_BYTES:
+                self._rank_died |= peer.is_rank and (peer.status.raised or not peer.status.final)
                 self._hang_up(peer)
             elif b"\n" in data:
                 *lines, peer.unread = peer.unread.split(b"\n")

@@ -58,7 +58,7 @@ class Reporter:
         self._flush()
 
     def report(self, final: bool = False) -> None:
-        status: dict[str, Any] = {**self._status, "final": final}
+        status: dict[str, Any] = {**self._status, "final": final, "raised": final and hasattr(sys, "last_value")}
         with contextlib.suppress(Exception):
             known = status.get("counters", {})
             status["counters"] = {**known, **groups.counters(self._c10d)}

@@ -48,6 +48,7 @@ class Attempt:
         if job.observer:
             job.observer.probes.close()
         self._observer = job.observer = Observer(parts.options, self._number, job.guardian, job.address, log)
+        self._observer.probes.on_connect = job.hang_ups.watch
         self._lookout = Lookout(parts.options.policy, self._observer)
         self._investigator = Investigator(parts, self._observer, self._lookout)
         self._sample = Sample(time.monotonic())
@@ -87,7 +88,7 @@ class Attempt:
     def _watch(self, standby: Standby) -> Decision:
         parts = self._parts
         while True:
-            self._wait_for_tick()
+            self._wait_for_tick(standby)
             self._sample = self._take_sample()
             whole, decision = parts.crew.confer(self._sample)
             parts.directory.journal(whole)
@@ -105,7 +106,7 @@ class Attempt:
                 case Action.REPORT:
                     self._investigator.open_incident(self._sample, decision)
 
-    def _wait_for_tick(self) -> None:
+    def _wait_for_tick(self, standby: Standby) -> None:
         """Cut short by anything that ends the attempt."""
         job, resumer = self._parts.job, self._parts.resumer
         just_exited = job.exit_code is not None and not self._leftovers.lasting
@@ -114,10 +115,12 @@ class Attempt:
         before = self._ending, job.exit_code
         while True:
             self._ending = self._ending or self._urgent_ending()
+            if self._observer.probes.take_death() and not self._ending:
+                standby.expect_crash()
             if (left := deadline - time.monotonic()) <= 0 or (self._ending, job.exit_code) != before:
                 return
             unconfirmed = self._handover.checkpoint and resumer.resumed_at is None
-            job.wait(min(left, _QUICK_TICK) if unconfirmed else left)
+            job.wait(min(left, _QUICK_TICK) if unconfirmed else left, or_hang_up=True)
 
     def _urgent_ending(self) -> Ending | None:
         parts, observer = self._parts, self._observer

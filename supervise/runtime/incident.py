@@ -12,10 +12,10 @@ from msgspec.structs import replace
 from supervise.capture import nccl, nsys
 from supervise.judge.life import is_waiting
 from supervise.judge.looks import lately
-from supervise.model.capture import Capture, LogText, ProcessCapture, Role, Trigger
+from supervise.model.capture import Capture, LogText, Process, ProcessCapture, Role, Trigger
 from supervise.model.collectives import Records
 from supervise.model.decision import Action, Decision, Ending, EndKind
-from supervise.model.sample import Sample
+from supervise.model.sample import RankSample, Sample
 from supervise.model.verdict import Cause, Verdict
 from supervise.observe.job import Observer
 from supervise.runtime.looks import Lookout
@@ -169,21 +169,26 @@ class Investigator:
 
     def _known_processes(self, sample: Sample, stalled: float) -> list[ProcessCapture]:
         """With what the watching has already shown of each."""
-        observer, roster = self._observer, self._observer.roster
+        roster, since = self._observer.roster, sample.time - lately(stalled)
         ranks = {rank.pid: rank for rank in sample.ranks}
-        known, since = [], sample.time - lately(stalled)
-        for process in (*roster.processes, *roster.gone.values()):
-            effort, rank = observer.efforts.get(process.pid), ranks.get(process.pid)
-            capture = ProcessCapture(process, cpu=effort.own.cpu if effort else None)
-            if rank:
-                waiting = is_waiting(rank) if rank.look and not rank.gone else None
-                capture = replace(capture, gone=rank.gone, joined=rank.joined, waiting=waiting, step=rank.step)
-                capture = replace(capture, moving_groups=observer.probes.groups_counted_since(process.pid, since))
-                if rank.gone and rank.look and rank.look.records:
-                    counts = {entry.group: entry.sequence for entry in rank.look.records.collectives}
-                    capture = replace(capture, final_counts=counts)
-            known.append(capture)
-        return known
+        return [self._known(one, ranks.get(one.pid), since) for one in (*roster.processes, *roster.gone.values())]
+
+    def _known(self, process: Process, rank: RankSample | None, since: float) -> ProcessCapture:
+        effort = self._observer.efforts.get(process.pid)
+        cpu = effort.own.cpu if effort else None
+        if rank is None:
+            return ProcessCapture(process, cpu=cpu)
+        parting = rank.look.records if rank.gone and rank.look else None
+        return ProcessCapture(
+            process,
+            cpu=cpu,
+            gone=rank.gone,
+            joined=rank.joined,
+            waiting=is_waiting(rank) if rank.look and not rank.gone else None,
+            step=rank.step,
+            moving_groups=self._observer.probes.groups_counted_since(process.pid, since),
+            final_counts={entry.group: entry.sequence for entry in parting.collectives} if parting else {},
+        )
 
 
 def _or_missing(call: Callable[[], Result], otherwise: Result, what: str, missing: list[str]) -> Result:

@@ -14,6 +14,7 @@ from supervise.runtime.environment import JOB_MARK
 from supervise.system import procfs, wire
 from supervise.system.deadline import call_within
 from supervise.system.guardian import CTRL_CS_TO_KILL, STOP_SIGNALS
+from supervise.system.hang_ups import HangUps
 from supervise.system.link import Link
 from supervise.system.stopping import Stopped, send_signal, stop_tree
 from supervise.system.tree import ProcessTree, job_tree
@@ -30,6 +31,7 @@ class Job:
         self.guardian = guardian
         self.address = address
         self.observer: Observer | None = None
+        self.hang_ups = HangUps(link.wake)
         self.top: procfs.Stat | None = None
         self.exit_code: int | None = None
         self.failure: Ending | None = None  # to launch
@@ -64,11 +66,13 @@ class Job:
     def dismiss_standby(self) -> None:
         self._link.send(wire.Dismiss())
 
-    def wait(self, seconds: float) -> None:
+    def wait(self, seconds: float, or_hang_up: bool = False) -> None:
         """Take in output meanwhile. Returns early when the job exits or a stop signal comes."""
         deadline, before = time.monotonic() + seconds, (self.exit_code, self.stop_signal)
         while message := self._link.receive(deadline - time.monotonic()):
             self._take(message)
+            if or_hang_up and isinstance(message, wire.Ping):
+                return
             if (self.exit_code, self.stop_signal) != before or time.monotonic() > deadline + 0.1:
                 return
 

@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import time
 from collections.abc import Mapping, Sequence
 
 from supervise.model.decision import Action, Decision, EndKind
@@ -22,16 +23,24 @@ class Standby:
         self._environment = environment
         self._allowed = bool(parts.options.max_restarts) and not parts.options.no_probe
         self._tried = False  # in this stall
+        self._kept_until = 0.0
+
+    def expect_crash(self) -> None:
+        """A rank has died. Its launcher takes a second or more to follow, while the last steps are still coming in."""
+        self._kept_until = time.monotonic() + _LEAD
+        self._start()
 
     def follow(self, decision: Decision) -> None:
-        if self._allowed and not self._tried and restart_is_near(decision):
-            self._tried = True
+        if restart_is_near(decision):
             self._start()
-        elif self._tried and not decision.stalled_for and decision.ending is None:
+        elif self._tried and not (decision.stalled_for or decision.ending or time.monotonic() < self._kept_until):
             self._tried = False
             self._parts.job.dismiss_standby()
 
     def _start(self) -> None:
+        if self._tried or not self._allowed:
+            return
+        self._tried = True
         platform, environment = self._parts.platform, self._environment
         try:
             command = call_within(0.5, lambda: standby_command(platform.command, environment.get("PATH")))

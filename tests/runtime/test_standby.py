@@ -1,5 +1,6 @@
 """The launcher that imports torch ahead of a restart. A small `torch` and `torchrun` here show what each one met."""
 
+import contextlib
 import json
 import os
 import signal
@@ -69,7 +70,7 @@ def await_standby(bench, launcher):
     wait_until(lambda: len(list(bench.folder.glob("imported-*"))) == 2, "the standby", lambda: run.console)
     watchdog = run.watchdog
     watchdog.suspend()
-    (waiting,) = (process for process in bench.survivors() if standby.__file__ in process.cmdline())
+    (waiting,) = standbys(bench)
     return run, watchdog, waiting
 
 
@@ -137,6 +138,60 @@ def test_a_crash_under_a_released_torchrun_is_diagnosed(bench, program):
     assert "standby.py" in run.stderr  # in torchrun's own traceback
     told = [(v["cause"], v["culprit_ranks"], v["where"]) for v in map(run.verdict, run.folders("incident"))]
     assert told == [("user-error", [1], "job.py:4 in <module>")] * 2
+
+
+LEAVER = """
+import os, signal, sys, time
+import torch.distributed as dist
+
+signal.signal(signal.SIGTERM, signal.SIG_IGN)  # keeps the launcher from exiting
+dist.init_process_group("gloo")
+dist.barrier()
+if os.environ["SUPERVISE_ATTEMPT"] == "0" and dist.get_rank() == 1:
+    {leave}
+step = 0
+while not os.path.exists("finish"):
+    print("step", step := step + 1, flush=True)
+    time.sleep(0.1)
+"""
+
+
+def standbys(bench):
+    found = []
+    for process in bench.survivors():
+        with contextlib.suppress(psutil.Error):
+            found += [process] * (standby.__file__ in process.cmdline())
+    return found
+
+
+def start_leaver(bench, leave):
+    (script := bench.folder / "job.py").write_text(LEAVER.format(leave=leave))
+    return bench.start(["torchrun", *torchrun(script)[1:]], *RESTART, "--timeout", "2m")
+
+
+@pytest.mark.parametrize("leave", ["os.kill(os.getpid(), signal.SIGKILL)", "raise ValueError"])
+def test_it_starts_as_soon_as_a_rank_dies(bench, leave):
+    run = start_leaver(bench, leave)
+    wait_until(lambda: standbys(bench), "the standby", lambda: run.console)
+    assert run.folders("incident") == []
+    (bench.folder / "finish").touch()
+    assert run.expect(0).verdict()["culprit_ranks"] == [1]
+
+
+def test_it_is_dismissed_when_the_job_outlives_that_rank(bench):
+    run = start_leaver(bench, "os._exit(0)")
+    wait_until(lambda: standbys(bench), "the standby", lambda: run.console)
+    wait_until(lambda: not standbys(bench), "its dismissal")
+    (bench.folder / "finish").touch()
+    assert run.expect(0).folders("incident") == []
+
+
+def test_a_rank_that_ends_well_starts_none(bench):
+    run = start_leaver(bench, "sys.exit(0)")
+    run.wait_for("step 20")
+    assert standbys(bench) == []
+    (bench.folder / "finish").touch()
+    run.expect(0)
 
 
 @pytest.mark.parametrize(
