@@ -144,7 +144,7 @@ def read_activity(stacks: Stacks) -> Activity:
 
 def _apart(python: Frame | None, native: Frame | None) -> bool:
     """Native stacks are taken at another moment. At another line of the user's, they caught a process that moves."""
-    return bool(python and native and (python.function, python.line) != (native.function, native.line))
+    return bool(python and native) and place(python) != place(native)
 
 
 def is_loader_worker(stacks: Stacks) -> bool:
