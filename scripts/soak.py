@@ -27,6 +27,7 @@ ALLOWED_GROWTH = {"memory, kB": 512, "descriptors": 1, "threads": 0}
 # Python's table of interned names doubles once, by 533 kB, when pathlib has passed enough file names through it.
 ALLOWED_STEP = {"memory, kB": 600}
 SHORTEST_JUDGED = 15 * 60  # before that the buffers are still filling in the middle third
+LONGEST_BARE_RUN = 10 * 60
 # It ends by itself if this script is killed.
 LOAD = "import os\nparent = os.getppid()\nwhile os.getppid() == parent: sum(range(100_000))"
 
@@ -106,7 +107,12 @@ def failures(args, folder, popen):
         return
     yield from growth(readings, args.minutes * 60 >= SHORTEST_JUDGED)
     epochs, weights = (folder / "watched").read_text().split()
-    subprocess.run(job(folder, "--epochs", epochs, "--silence", 0, "--result", "bare"), check=True, **popen)
+    with running(job(folder, "--epochs", epochs, "--silence", 0, "--result", "bare"), **popen) as bare_run:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            bare_run.wait(LONGEST_BARE_RUN)
+        if bare_run.returncode != 0:
+            yield "the bare run, without supervise, failed or hung"
+            return
     bare = (folder / "bare").read_text().split()[1]
     print(f"{epochs} epochs; weights {weights[:16]}, and {bare[:16]} in a bare run without the waits")
     if weights != bare:

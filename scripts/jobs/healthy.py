@@ -5,6 +5,7 @@ The weights depend only on the number of epochs, so a run with --silence 0 must 
 
 import argparse
 import hashlib
+import multiprocessing
 import os
 import random
 import subprocess
@@ -115,10 +116,13 @@ def train(args):
     model = torch.nn.parallel.DistributedDataParallel(net)
     optimizer = torch.optim.SGD(net.parameters(), lr=0.01, momentum=0.9)
     rows, pauses = Rows(rank, args.silence), random.Random(rank)
+    # Before Python 3.12, a worker forked beside gloo's threads can deadlock for real (python/cpython#112275).
+    workers = multiprocessing.get_context("forkserver")
+    workers.set_forkserver_preload(["torch"])
     epoch, done = 0, torch.zeros(1)
     while not done:
         steps = range(epoch * STEPS_AN_EPOCH, (epoch + 1) * STEPS_AN_EPOCH)
-        loader = torch.utils.data.DataLoader(rows, None, sampler=steps, num_workers=2)
+        loader = torch.utils.data.DataLoader(rows, None, sampler=steps, num_workers=2, multiprocessing_context=workers)
         for step, batch in zip(steps, loader, strict=True):
             loss = (model(batch) - batch.sum(1, keepdim=True).sin()).square().mean()
             optimizer.zero_grad()
