@@ -249,8 +249,10 @@ def _read_yaml_pairs(path: str) -> list[tuple[str, str | None]]:
     pairs = []
     for key, value in root.value:
         if not isinstance(key, yaml.ScalarNode) or not isinstance(value, yaml.ScalarNode):
+            # Only a scalar is quoted: a list of aliases unfolds to any size.
+            what = f"{key.value[:80]} holds" if isinstance(key, yaml.ScalarNode) else "the key is"
             raise SuperviseError(
-                f"{path}, line {key.start_mark.line + 1}: {str(key.value)[:80]} holds a list or a mapping.",
+                f"{path}, line {key.start_mark.line + 1}: {what} a list or a mapping.",
                 "Give it one value, in quotes if that starts with a bracket or a brace.",
             )
         pairs.append((key.value, None if value.tag.endswith(":null") else value.value))

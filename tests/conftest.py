@@ -2,6 +2,7 @@ import signal
 
 import pytest
 
+from supervise.parse import masking
 from tests.harness import Bench
 
 
@@ -24,3 +25,8 @@ def pytest_collection_modifyitems(items):
 def bench(tmp_path):
     with Bench(tmp_path) as bench:
         yield bench
+
+
+@pytest.fixture(autouse=True)
+def _no_secrets_from_other_tests(monkeypatch):
+    monkeypatch.setattr(masking, "_known", ())

@@ -88,3 +88,11 @@ def test_every_option_is_a_field_and_is_documented():
     assert {option.field for option in OPTIONS} == set(Options.__struct_fields__)
     manual = (ROOT / "docs" / "options.md").read_text()
     assert [option.name for option in OPTIONS if f"`--{option.name}" not in manual] == []
+
+
+@pytest.mark.parametrize("shape", ["? {}\n: v", "timeout: {}", "{}", "<<: {}"])
+def test_aliases_are_never_unfolded(tmp_path, shape):
+    levels = [f"&a{n} [{','.join([f'*a{n - 1}'] * 9)}]" for n in range(1, 30)]
+    (tmp_path / "c.yaml").write_text(shape.format(f"[&a0 [x], {', '.join(levels)}]"))
+    with pytest.raises(SuperviseError, match="a list or a mapping|holds no options"):
+        load_options({"config": str(tmp_path / "c.yaml")}, {})

@@ -1,6 +1,5 @@
 """supervise dump PID"""
 
-import os
 from pathlib import Path
 
 import click
@@ -8,9 +7,8 @@ import msgspec
 
 from supervise.diagnose.verdict import diagnose_captures
 from supervise.errors import SuperviseError
-from supervise.model.verdict import Verdict
-from supervise.parse.masking import known_secrets
-from supervise.report.evidence_folder import masked_json, write_evidence
+from supervise.parse.masking import mask_record
+from supervise.report.evidence_folder import write_evidence
 from supervise.report.text import render_verdict
 from supervise.runtime.dump import capture_live_job
 
@@ -24,13 +22,11 @@ from supervise.runtime.dump import capture_live_job
 def command(pid: int, as_json: bool, native: bool, variables: bool, save: Path | None) -> None:
     """Capture and diagnose a live job that supervise did not start. Any of its pids will do. It is left running."""
     capture = capture_live_job(pid, native, variables)
-    verdict = diagnose_captures([capture])
-    secrets = known_secrets(os.environ, capture.command)
-    masked = masked_json(verdict, secrets)
-    click.echo(msgspec.json.format(masked) if as_json else render_verdict(msgspec.json.decode(masked, type=Verdict)))
+    verdict = mask_record(diagnose_captures([capture]))
+    click.echo(msgspec.json.format(msgspec.json.encode(verdict)) if as_json else render_verdict(verdict))
     if save:
         try:
             save.mkdir(0o700, parents=True)
-            write_evidence(save, [capture], verdict, secrets)
+            write_evidence(save, [capture], verdict)
         except OSError as error:
             raise SuperviseError(f"--save {save}: {error.strerror}.", "Name a new folder that you may write.") from None

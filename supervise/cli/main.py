@@ -29,6 +29,8 @@ def main() -> NoReturn:
     arguments = sys.argv[1:]
     name = arguments.pop(0) if arguments and arguments[0] in COMMANDS else ""
     command = importlib.import_module(f"supervise.cli.{name or 'run'}").command
+    if name:  # the guardian stays small: its watchdog does this for itself
+        _learn_secrets()
     try:
         sys.exit(command.main(arguments, f"supervise {name}".strip(), standalone_mode=False) or 0)
     except click.ClickException as error:
@@ -41,6 +43,15 @@ def main() -> NoReturn:
         os._exit(EXIT_SIGNAL_BASE + 13)
 
 
+def _learn_secrets() -> None:
+    from supervise.parse.masking import learn_secrets
+
+    learn_secrets(os.environ, sys.argv)
+
+
 def _fail(message: str, code: int) -> NoReturn:
-    click.echo(f"[supervise] {message}", err=True)
+    from supervise.parse.masking import mask
+
+    _learn_secrets()
+    click.echo(f"[supervise] {mask(message)}", err=True)
     sys.exit(code)

@@ -6,7 +6,7 @@ import click
 import msgspec
 
 from supervise.errors import SuperviseError
-from supervise.report.evidence_folder import masked_json
+from supervise.parse.masking import masked_json
 from supervise.report.export import exported
 from supervise.report.stored import find_run
 from supervise.report.story import read_story

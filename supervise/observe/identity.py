@@ -5,6 +5,7 @@ import os
 from typing import NamedTuple
 
 from supervise.model.capture import Process
+from supervise.parse.masking import learn_secrets
 from supervise.system.procfs import Stat, thread_names
 
 _KEPT_VARIABLES = (
@@ -40,6 +41,7 @@ def describe(stat: Stat) -> Found:
         command = live.cmdline()
         program = os.readlink(f"/proc/{stat.pid}/exe")
         environment = live.environ()
+    learn_secrets(environment, command)  # a wrapper script may export what we were never given
     process = Process(
         stat.pid,
         stat.started,

@@ -1,37 +1,61 @@
-"""Takes secrets out of text, and makes it safe to show. Lines are never added or removed: citations stay true."""
+"""Takes secrets out of text, and makes it safe to show. Lines are never added or removed: citations stay true.
+
+All text that supervise writes or sends goes through `mask`, and all records through `masked_json`. The values that
+`learn_secrets` has seen hold for the whole process, so that no writer can be left without them.
+"""
 
 import functools
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import msgspec
 
 MASK = "***"
 SHORTEST_KNOWN_SECRET = 8  # a shorter value would be found in innocent text
+MAX_KNOWN_SECRETS = 1000
+
+Masked = TypeVar("Masked")
+
+_known: tuple[str, ...] = ()  # longest first
 
 _SECRET_WORD = (
     r"(?:token|secret|password|passwd|passphrase|credentials?|authorization|cookie|webhook(?:[_-]?url)?|hook[_-]url"
     r"|(?:api|access|secret|private|account|auth|license|signing|encryption|subscription|wandb|openai)[_-]?key"
     r"|[_-](?:pass|pwd|pat|dsn|jwt)|connection[_-]?string|(?<=supervise_)notify|(?<=--)notify)"
 )
+# These name a column or a mode as often as a secret, so the value decides.
+_DOUBTFUL_WORD = r"(?:key|(?<![a-z])(?:auth|creds|pw|sas|bearer|user|login))"
 _SECRET_NAME = re.compile(rf"{_SECRET_WORD}$", re.IGNORECASE)
+_DOUBTFUL_NAME = re.compile(rf"{_DOUBTFUL_WORD}$", re.IGNORECASE)
+_LOGIN_NAME = re.compile(r"(?:(?<![\w-])-u|(?<![a-z])(?:user|login|auth|creds))$", re.IGNORECASE)
+_LOGIN = re.compile(r"[\w.@+-]{1,200}:(?!//|\d+$)(\S+)")  # not a URL, a port or uid:gid
 # In a training log most tokens are a tokenizer's, and most passes a model's.
 _INNOCENT_NAME = re.compile(
     r"(?:(?<![a-z])(?:pad|eos|bos|unk|sep|cls|mask|eod|eot|stop|start|end|next|first|last|image|special|per|unexpected)"
-    r"[ _-]?|/)token$|(?:forward|backward|fwd|bwd|first|second|single|multi|one|two|per|low|high|tests?|eval)[_-]pass$",
+    r"[ _-]?|/)token$|(?:forward|backward|fwd|bwd|first|second|single|multi|one|two|per|low|high|tests?|eval)[_-]pass$"
+    r"|(?:cache|sort|public|dispatch|metric|monitor|label|text|input|target)[ _-]?key$",
     re.IGNORECASE,
 )
 _INNOCENT_VALUE = re.compile(r"none|null|true|false|\*+|\$\{?\w+\}?|<\w+>", re.IGNORECASE)
+_LONG_RUN = re.compile(r"[A-Za-z0-9]{8,}")
+_WORD = re.compile(r"[A-Z]?[a-z]{1,16}(?:[A-Z][a-z]{2,16})*\d{0,2}|[A-Z]{1,16}|\d{1,12}")
+_PATH = re.compile(r"/[^A-Z]*|/.*[._-].*")  # a key in base64 may begin with a slash too
 _CODE = re.compile(r"[A-Za-z_][\w.]{0,80}[(\[]")
 
 _VALUE = r"""(?P<value>"[^"\n]{1,4096}"|'[^'\n]{1,4096}'|[^\s"'\x1b]{1,4096})"""
 _SCHEME = r"(?:(?:Bearer|Basic|Token) )?"
 _GAP = r"(?:[ \t]|\x1b\[[\d;]{0,20}m){0,40}"  # loggers colour names and values
-_ASSIGNED = re.compile(rf"""{_SECRET_WORD}(?P<sign>\\?["']?{_GAP}[=:]{_GAP}\\?|["'], | +)""", re.IGNORECASE)
+_ASSIGNED = re.compile(
+    rf"""(?:{_SECRET_WORD}|{_DOUBTFUL_WORD}|(?<![\w-])-u)(?P<sign>\\?["']?{_GAP}[=:]{_GAP}\\?|["'], | +)""",
+    re.IGNORECASE,
+)
 _ASSIGNED_VALUE = re.compile(_SCHEME + _VALUE, re.IGNORECASE)
 _FLAG_BEFORE = re.compile(r"""(?:^|[\s"'])--?[\w.-]{1,60}$""")
 
 _URL = re.compile(r"""://[^\s"'<>\\]{1,4096}""")
 _USER = re.compile(r"^://(?:([^/:@]{0,200}:)[^/]{1,1000}|[^/:@]{16,1000})@")
+_PASSWORD_IN_URL = re.compile(r"://[^\s/:@]{0,200}:([^\s/]{1,1000})@")
 _HOOK_HOST = re.compile(r"hook|ntfy|hc-ping|logic\.azure|api\.telegram", re.IGNORECASE)
 _HOOK_PATH = re.compile(r"(?:^|/)(?:web)?hooks?[/?].", re.IGNORECASE)
 _SIGNED = re.compile(r"([?&](?:key|code|sig|[\w-]{0,20}signature)=)[^&]+", re.IGNORECASE)
@@ -41,6 +65,8 @@ _SHAPES = re.compile(
     r"(?:(?<![A-Za-z0-9_])|(?<=\dm|\\n))"
     r"(?:hf_[A-Za-z0-9]{20,}|gh[pousr]_[A-Za-z0-9]{20,}|github_pat_\w{20,}|glpat-[\w-]{20,}"
     r"|sk-[\w-]{20,}|xox[abeprs]-[\w-]{10,}|A[KS]IA[A-Z0-9]{16}|AIza[\w-]{30,}|wandb_v1_\w{20,}|nvapi-[\w-]{20,}"
+    r"|(?:gsk|r8|npm|lsv2_pt|tgp_v1|dop_v1|[sr]k_live)_\w{20,}|(?:xai|pplx|tvly|xapp|pypi)-[\w-]{30,}"
+    r"|dapi[0-9a-f]{32}|ya29\.[\w.-]{30,}|hvs\.[\w-]{20,}"
     r"|(?<!-)eyJ[\w-]{8,4096}\.[\w-]{8,8192}\.[\w-]{8,}|(?<=Bearer )[\w.~+/=-]{12,}|(?<=wandb login )[0-9a-f]{40})"
 )
 _PRIVATE_KEY = re.compile(
@@ -49,25 +75,79 @@ _PRIVATE_KEY = re.compile(
 
 # These are many times faster than the patterns above, and rule out nearly every line.
 _NAME_HINT = re.compile(
-    "token(?![si])|secret|pass|credential|authoriz|cookie|hook|key|pwd|pat(?!h)|dsn|jwt|connection|notify"
+    "token(?![si])|secret|pass|cred|auth|cookie|hook|key|pw|pat(?!h)|dsn|jwt|connection|notify|sas|bearer|user|login|-u"
 )
-_SHAPE_HINTS = ("hf_", "gh", "glpat-", "github_pat_", "sk-", "xox", "IA", "AIza", "wandb", "nvapi-", "eyJ", "Bearer ")
+_SHAPE_HINT = re.compile(
+    r"hf_|gh[pousr]_|glpat-|github_pat_|sk[-_]|xox|A[KS]IA|AIza|wandb[_ ]|nvapi-|eyJ|Bearer |r8_|npm_|lsv2_|p_v1_"
+    r"|rk_live|xai-|pplx-|tvly-|xapp-|pypi-|dapi|ya29|hvs\."
+)
 
 _OUR_WORDS = ("cause", "state", "kind", "event", "role", "trigger", "activity")
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def mask(text: str, known: Iterable[str] = ()) -> str:
-    """Hide what looks like a token, a password or a webhook's URL, and each of the `known` values."""
-    for secret in known:
+def learn_secrets(environ: Mapping[str, str], command: Sequence[str] = ()) -> None:
+    """From now on mask the values that their names give away: a job may print one with no name beside it."""
+    global _known
+    pairs = [*environ.items(), *(word.partition("=")[::2] for word in command)]
+    pairs += [(flag, word) for flag, word in zip(command, command[1:], strict=False) if flag.startswith("-")]
+    values = {secret for name, value in pairs for secret in _secrets_in(name, value)}
+    values |= {password for word in command for password in _PASSWORD_IN_URL.findall(word)}
+    new = {value for value in values if len(value) >= SHORTEST_KNOWN_SECRET and not value.startswith("--")}
+    if new.difference(_known) and len(_known) < MAX_KNOWN_SECRETS:
+        _known = tuple(sorted(new.union(_known), key=lambda value: (-len(value), value)))
+
+
+def _secrets_in(name: str, value: str) -> Iterator[str]:
+    yield from _PASSWORD_IN_URL.findall(value)
+    if _holds_secret(name, value) and not _PATH.fullmatch(value):
+        yield from (line.strip() for line in value.splitlines())
+        if login := _LOGIN.fullmatch(value):
+            yield login[1]
+
+
+def mask(text: str) -> str:
+    """Hide what looks like a token, a password or a webhook's URL, and each value that has been learnt."""
+    for secret in _known:
         text = text.replace(secret, MASK)
+    if not _shows_a_hint(text):
+        return text
     if "PRIVATE KEY-----" in text:
         text = _PRIVATE_KEY.sub(lambda found: found[1] + re.sub(r"[^\r\n]+", MASK, found[2]), text)
     return "\n".join(_mask_short_line(line) if len(line) < 200 else _mask_line(line) for line in text.split("\n"))
 
 
-def mask_command(words: Sequence[str], known: Iterable[str] = ()) -> tuple[str, ...]:
-    known = tuple(known)
+def mask_bytes(data: bytes) -> bytes:
+    return mask(data.decode(errors="surrogateescape")).encode(errors="surrogateescape")
+
+
+def masked_json(record: object) -> bytes:
+    try:
+        data = msgspec.json.encode(record)
+    except UnicodeEncodeError:  # a path that is not UTF-8
+        pass
+    else:  # most records are numbers, and a large job's are too many to walk
+        text = data.decode()
+        if "\\" not in text and not _shows_a_hint(text) and not any(secret in text for secret in _known):
+            return data
+    return msgspec.json.encode(mask_data(msgspec.to_builtins(record)))
+
+
+def mask_record(record: Masked) -> Masked:
+    return msgspec.json.decode(masked_json(record), type=type(record))
+
+
+def unfinished_secret(data: bytes) -> int:
+    """How many of the last bytes may be the start of a known secret whose rest is yet to come."""
+    secrets = (secret.encode(errors="surrogateescape") for secret in _known)
+    return max((n for secret in secrets for n in range(1, len(secret)) if data.endswith(secret[:n])), default=0)
+
+
+def _shows_a_hint(text: str) -> bool:
+    return "://" in text or bool(_SHAPE_HINT.search(text) or _NAME_HINT.search(text.lower()))
+
+
+def mask_command(words: Sequence[str]) -> tuple[str, ...]:
     masked = []
     for before, word in zip(("", *words), words, strict=False):
         name, sign, value = word.partition("=")
@@ -76,37 +156,28 @@ def mask_command(words: Sequence[str], known: Iterable[str] = ()) -> tuple[str, 
         elif sign and " " not in name and _holds_secret(name, value):
             masked.append(f"{name}={MASK}")
         else:
-            masked.append(mask(word, known))
+            masked.append(mask(word))
     return tuple(masked)
 
 
-def mask_data(data: Any, known: Sequence[str] = ()) -> Any:
+def mask_data(data: Any) -> Any:
     """Mask every string of decoded JSON, and make it encodable."""
-    return _mask_item(data, "", known, functools.lru_cache(4096)(lambda text: _encodable(mask(text, known))))
+    return _mask_item(data, "", functools.lru_cache(4096)(lambda text: _encodable(mask(text))))
 
 
-def _mask_item(item: Any, name: str, known: Sequence[str], mask_text: Callable[[str], str]) -> Any:
+def _mask_item(item: Any, name: str, mask_text: Callable[[str], str]) -> Any:
     """No closure: one that calls itself is a cycle, and would keep a dump's text until a full collection."""
     if isinstance(item, str):
         if name in _OUR_WORDS and item.replace("-", "").isalpha():
             return item  # a password that is also one of our words must not break the record
         return MASK if name.isupper() and _holds_secret(name, item) else mask_text(item)
     if isinstance(item, dict):
-        return {key: _mask_item(value, str(key), known, mask_text) for key, value in item.items()}
+        return {key: _mask_item(value, str(key), mask_text) for key, value in item.items()}
     if isinstance(item, list | tuple):
         if name == "command" and all(isinstance(word, str) for word in item):
-            return [_encodable(word) for word in mask_command(item, known)]
-        return [_mask_item(value, "", known, mask_text) for value in item]
+            return [_encodable(word) for word in mask_command(item)]
+        return [_mask_item(value, "", mask_text) for value in item]
     return item
-
-
-def known_secrets(environ: Mapping[str, str], command: Sequence[str] = ()) -> tuple[str, ...]:
-    """The values that their names give away, longest first: a job may print one with no name beside it."""
-    pairs = [*environ.items(), *(word.partition("=")[::2] for word in command)]
-    pairs += [(flag, word) for flag, word in zip(command, command[1:], strict=False) if flag.startswith("-")]
-    values = {line.strip() for name, value in pairs if _holds_secret(name, value) for line in value.splitlines()}
-    kept = (value for value in values if len(value) >= SHORTEST_KNOWN_SECRET and not value.startswith(("/", "--")))
-    return tuple(sorted(kept, key=lambda value: (-len(value), value)))
 
 
 def printable(text: str) -> str:
@@ -122,14 +193,19 @@ def _holds_secret(name: str, value: str) -> bool:
     name = name[-80:]
     if name.lower().endswith("token") and re.fullmatch(r"[\d.]{1,7}|.{1,3}", value):
         return False  # a count, or a piece of a word
-    named = _SECRET_NAME.search(name) and not _INNOCENT_NAME.search(name)
-    return bool(named and value and not _INNOCENT_VALUE.fullmatch(value))
+    if not value or _INNOCENT_VALUE.fullmatch(value) or _INNOCENT_NAME.search(name):
+        return False
+    if _SECRET_NAME.search(name) or (_LOGIN_NAME.search(name) and _LOGIN.fullmatch(value)):
+        return True
+    if not _DOUBTFUL_NAME.search(name) or name.lower().endswith(("user", "login")) or " " in value:
+        return False
+    return not all(map(_WORD.fullmatch, _LONG_RUN.findall(value)))
 
 
 def _mask_line(line: str) -> str:
     if "://" in line:
         line = _URL.sub(_mask_url, line)
-    if any(hint in line for hint in _SHAPE_HINTS):
+    if _SHAPE_HINT.search(line):
         line = _SHAPES.sub(MASK, line)
     return _mask_named(line) if _NAME_HINT.search(line.lower()) else line
 

@@ -10,6 +10,7 @@ from supervise.model.decision import EndKind
 from supervise.model.durations import parse_duration
 from supervise.model.run import Run
 from supervise.model.verdict import Cause, Verdict
+from supervise.parse.masking import mask_record
 from supervise.platforms.base import Platform
 from supervise.platforms.placement import Hint, environment_hint, whole_number
 
@@ -70,6 +71,7 @@ def termination_message(run: Run, verdict: Verdict | None, exit_code: int) -> by
     elif verdict is None or (ending and ending.kind is EndKind.SIGNALLED):
         cause = _CAUSE_OF_ENDING.get(ending.kind, Cause.UNKNOWN) if ending else Cause.UNKNOWN
         verdict = Verdict(cause=cause, summary=(ending and ending.reason) or f"The job ended with code {exit_code}.")
+    verdict = mask_record(verdict)
     fields: dict[str, Any] = {
         "summary": verdict.summary,
         "culprit_ranks": verdict.culprit_ranks,

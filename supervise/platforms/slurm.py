@@ -44,7 +44,7 @@ class Slurm(Platform):
         super().__init__(topology, plain.command, plain.environment, run_dir, KILL_WAIT)
         self._allocation, self._options, self._environ, self._say = allocation, options, environ, say
         self.merges_output = allocation.step is not None
-        self._controller = Controller(allocation.job, environ)
+        self._controller = Controller(allocation.name, environ)
         self._ranks_when_warned: set[tuple[int, int]] = set()
         self._told = 0  # how many of them had a handler
         self._stop_at: float | None = None  # monotonic, like the next
@@ -194,7 +194,7 @@ class Slurm(Platform):
         return verdict.culprit_hosts or ((os.uname().nodename,) if self.topology.nnodes == 1 else ())
 
     def _requeue(self, state: JobState, why: requeue.Why, faulty_hosts: Sequence[str]) -> None:
-        controller, job = self._controller, self._allocation.job
+        controller, job = self._controller, self._allocation.name
         excluded, faulty = [], []
         if faulty_hosts:
             with contextlib.suppress(SlurmError):

@@ -26,6 +26,12 @@ class Allocation(NamedTuple):
     task: int = 0
     nodelist: str = ""
     whole_task: bool = False  # not one of the commands of a script
+    array_task: str = ""  # "4211_7"
+
+    @property
+    def name(self) -> str:
+        """For the controller. One task of an array has the array's own id, which there means all of its tasks."""
+        return self.array_task or self.job
 
     @property
     def hint(self) -> Hint:
@@ -54,6 +60,10 @@ def read_allocation(environ: Mapping[str, str]) -> Allocation | None:
     allocation = Allocation(
         str(job), whole_number(environ.get("SLURM_RESTART_COUNT")) or 0, environ.get("ENVIRONMENT") == "BATCH"
     )
+    array, index = (whole_number(environ.get(f"SLURM_ARRAY_{name}_ID")) for name in ("JOB", "TASK"))
+    # A job that an array's task has submitted inherits these variables. Only the array's own id is ambiguous.
+    if array == job and index is not None:
+        allocation = allocation._replace(array_task=f"{array}_{index}")
     step = whole_number(environ.get("SLURM_STEP_ID") or environ.get("SLURM_STEPID"))
     # The batch script has SLURM_PROCID and SLURM_NTASKS too, and a step's variables if it was submitted from one.
     if step is None or step >= _FIRST_SPECIAL_STEP or _in_batch_script(environ):

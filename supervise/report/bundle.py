@@ -5,13 +5,13 @@ import io
 import os
 import re
 import tarfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 import msgspec
 
-from supervise.parse.masking import known_secrets, mask, mask_data
+from supervise.parse.masking import mask_bytes, masked_json
 from supervise.report import layout
 from supervise.report.journal import read_members
 from supervise.report.markdown import render_markdown
@@ -30,7 +30,6 @@ _EVIDENCE = (".json", ".txt", ".log")
 
 
 def write_bundle(target: BinaryIO, root: Path, story: Story) -> None:
-    secrets = known_secrets(os.environ)
     paths = [path for node in (root, *layout.numbered(root, "node").values()) for path in _members(node)]
     paths = [path for path in paths if path.is_file() and path.resolve() == root.resolve() / path.relative_to(root)]
     tail = _log_tail([path.stat().st_size for path in paths if path.parent.name.startswith("attempt-")])
@@ -44,7 +43,7 @@ def write_bundle(target: BinaryIO, root: Path, story: Story) -> None:
         add("report.md", render_markdown(story).encode(), story.ended)
         for path in paths:
             try:
-                data = _masked(path, tail, secrets)
+                data = _masked(path, tail)
             except OSError:  # a live run replaces and removes files
                 continue
             add(path.relative_to(root), data, modified(path))
@@ -70,24 +69,24 @@ def _log_tail(sizes: list[int]) -> int:
     return tail
 
 
-def _masked(path: Path, tail: int, secrets: Sequence[str]) -> bytes:
+def _masked(path: Path, tail: int) -> bytes:
     if path.name == layout.JOURNAL:
         # Samples hold numbers and code locations; only the reason for an ending is free text.
         members = (member.splitlines(keepends=True) for member in read_members(_last(path, JOURNAL_TAIL)))
-        texts = (b"".join(_json(line, secrets) if b'"reason"' in line else line for line in lines) for lines in members)
+        texts = (b"".join(_json(line) if b'"reason"' in line else line for line in lines) for lines in members)
         return b"".join(gzip.compress(text, 6, mtime=0) for text in texts)
     if path.suffix == ".json":
-        return _json(path.read_bytes(), secrets)
+        return _json(path.read_bytes())
     if ".jsonl" in path.suffixes:
-        return b"".join(_json(line, secrets) for line in path.read_bytes().splitlines())
+        return b"".join(_json(line) for line in path.read_bytes().splitlines())
     if not path.parent.name.startswith("attempt-"):
-        return _text(path.read_bytes(), secrets)
+        return mask_bytes(path.read_bytes())
     data = _last(path, tail)
     if len(data) < tail and layout.older(path).is_file() and not layout.older(path).is_symlink():
         data = _last(layout.older(path), tail - len(data)) + data
     if len(data) >= tail:  # half a line could be the half of a secret that no pattern knows
         data = b"[supervise] The start of this log was left out.\n" + re.sub(rb"\A[^\r\n]*[\r\n]?", b"", data)
-    return _text(data, secrets)
+    return mask_bytes(data)
 
 
 def _last(path: Path, size: int) -> bytes:
@@ -96,12 +95,8 @@ def _last(path: Path, size: int) -> bytes:
         return file.read(size)
 
 
-def _json(data: bytes, secrets: Sequence[str]) -> bytes:
+def _json(data: bytes) -> bytes:
     try:
-        return msgspec.json.encode(mask_data(msgspec.json.decode(data), secrets)) + b"\n"
+        return masked_json(msgspec.json.decode(data)) + b"\n"
     except UNREADABLE:
-        return _text(data.rstrip(b"\n") + b"\n", secrets)
-
-
-def _text(data: bytes, secrets: Sequence[str]) -> bytes:
-    return mask(data.decode(errors="surrogateescape"), secrets).encode(errors="surrogateescape")
+        return mask_bytes(data.rstrip(b"\n") + b"\n")

@@ -125,7 +125,7 @@ class Couriers:
         directory = self._directory
         if directory.node:
             return
-        event = functools.partial(describe_event, kind, run, verdict, folder, reason, directory.path, directory.secrets)
+        event = functools.partial(describe_event, kind, run, verdict, folder, reason, directory.path)
         if self._url and kind in _NOTIFIED:
             self._messages.start(lambda: self._notify(without_mentions(event())))
         elif self._url and kind == "started" and not _is_web(self._url):

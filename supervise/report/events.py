@@ -4,13 +4,13 @@ import contextlib
 import datetime
 import importlib
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
 import msgspec
 
-from supervise.parse.masking import mask_data
+from supervise.parse.masking import masked_json
 from supervise.report.layout import SCHEMA
 
 
@@ -18,7 +18,7 @@ def timestamp(seconds: float) -> str:
     return datetime.datetime.fromtimestamp(seconds, datetime.timezone.utc).isoformat(timespec="milliseconds")
 
 
-def event_renderer(secrets: Sequence[str]) -> Callable[[str, float, Mapping[str, Any]], bytes]:
+def event_renderer() -> Callable[[str, float, Mapping[str, Any]], bytes]:
     """Import structlog, which takes a tenth of a second, and return what turns an event into its line."""
     with _without_unused_imports():
         import structlog
@@ -31,8 +31,7 @@ def event_renderer(secrets: Sequence[str]) -> Callable[[str, float, Mapping[str,
         structlog.ReturnLogger(),
         processors=[
             shape,
-            lambda _logger, _level, event: mask_data(event, secrets),
-            structlog.processors.JSONRenderer(lambda event, default: msgspec.json.encode(event) + b"\n"),
+            structlog.processors.JSONRenderer(lambda event, default: masked_json(event) + b"\n"),
         ],
         wrapper_class=structlog.BoundLogger,
     ).bind()  # once: unbound, it makes a logger for each event, and each is a cycle

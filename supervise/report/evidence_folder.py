@@ -4,60 +4,46 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
-import msgspec
-
 from supervise.model.capture import Capture
 from supervise.model.verdict import Verdict
-from supervise.parse.masking import mask, mask_data, printable
+from supervise.parse.masking import masked_json, printable
 from supervise.parse.pyspy import format_stacks
 from supervise.report import files, layout
 from supervise.report.text import render_verdict
 
 
 def write_evidence(
-    folder: Path,
-    captures: Sequence[Capture],
-    verdict: Verdict,
-    secrets: Sequence[str] = (),
-    on_progress: Callable[[], None] = lambda: None,
+    folder: Path, captures: Sequence[Capture], verdict: Verdict, on_progress: Callable[[], None] = lambda: None
 ) -> None:
     """verdict.json takes its space first, for a disk that is nearly full, and its name last: then all is there."""
     made = {folder}
     draft = files.draft_of(folder / layout.VERDICT)
-    files.write(draft, msgspec.json.format(masked_json(verdict, secrets)) + b"\n")
+    files.write(draft, verdict)
     try:
-        files.write(folder / layout.REPORT, _masked_text(_report(verdict), secrets))
+        files.write(folder / layout.REPORT, _report(verdict))
         for name, text in _texts(captures):
             if _stays_inside(name):
                 path = folder / name
                 if path.parent not in made:
                     files.make_folders(folder, path.parent)
                     made.add(path.parent)
-                files.write(path, _masked_text(text, secrets))
+                files.write(path, text)
                 on_progress()
         # A node at a time: all of a large job at once would take many times its size in memory.
-        nodes = b",".join(masked_json(capture, secrets) for capture in captures)
+        nodes = b",".join(map(masked_json, captures))
         files.replace(folder / layout.CAPTURES, b'{"schema":%d,"captures":[%b]}\n' % (layout.SCHEMA, nodes))
     finally:
         os.replace(draft, folder / layout.VERDICT)
 
 
-def rewrite_verdict(folder: Path, verdict: Verdict, secrets: Sequence[str]) -> None:
-    files.replace(folder / layout.REPORT, _masked_text(_report(verdict), secrets))
-    files.replace(folder / layout.VERDICT, msgspec.json.format(masked_json(verdict, secrets)) + b"\n")
-
-
-def masked_json(record: object, secrets: Sequence[str] = ()) -> bytes:
-    return msgspec.json.encode(mask_data(msgspec.to_builtins(record), secrets))
+def rewrite_verdict(folder: Path, verdict: Verdict) -> None:
+    files.replace(folder / layout.REPORT, _report(verdict))
+    files.replace(folder / layout.VERDICT, verdict)
 
 
 def _report(verdict: Verdict) -> str:
     profiles = "".join(f"  {printable(path)}\n" for path in verdict.profiles)
     return render_verdict(verdict) + (f"\nProfiles\n{profiles}" if profiles else "")
-
-
-def _masked_text(text: str, secrets: Sequence[str]) -> bytes:
-    return mask(text, secrets).encode(errors="backslashreplace")
 
 
 def _texts(captures: Sequence[Capture]) -> Iterator[tuple[str, str]]:

@@ -1,4 +1,4 @@
-"""Writes files that only their owner can read. Every call here can block and raise."""
+"""Writes files that only their owner can read, with secrets masked. Every call here can block and raise."""
 
 import contextlib
 import errno
@@ -8,6 +8,9 @@ import shutil
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+import msgspec
+
+from supervise.parse.masking import mask, masked_json
 from supervise.report import layout
 
 _OURS = re.compile(r"(rank-\d+|launcher)\.log(\.1)?|\.?verdict\.json(\.new)?|captures\.json")
@@ -24,19 +27,28 @@ def make_folders(root: Path, folder: Path) -> None:
         root.mkdir(0o700, exist_ok=True)
 
 
-def write(path: Path, data: bytes) -> None:
+def _encode(content: object) -> bytes:
+    """Text, or a record as JSON. Bytes are what `masking` has encoded already."""
+    if isinstance(content, bytes):
+        return content
+    if isinstance(content, str):
+        return mask(content).encode(errors="backslashreplace")
+    return msgspec.json.format(masked_json(content)) + b"\n"
+
+
+def write(path: Path, content: object) -> None:
     with open(open_private(path, os.O_WRONLY | os.O_TRUNC), "wb") as file:
-        file.write(data)
+        file.write(_encode(content))
 
 
 def draft_of(path: Path) -> Path:
     return path.with_name(f".{path.name}.new")
 
 
-def replace(path: Path, data: bytes, durable: bool = False) -> None:
+def replace(path: Path, content: object, durable: bool = False) -> None:
     """A reader sees the old file or the new one, whole."""
     with open(open_private(draft_of(path), os.O_WRONLY | os.O_TRUNC), "wb") as file:
-        file.write(data)
+        file.write(_encode(content))
         file.flush()
         if durable:
             with contextlib.suppress(OSError):  # some mounts cannot

@@ -29,7 +29,7 @@ _MENTION = re.compile(r"@(?=\S)|<(?=[!@#]|at[ >]|users/|\w{1,20}:)", re.IGNORECA
 
 
 def describe_event(
-    kind: str, run: Run, verdict: Verdict | None, folder: Path | None, reason: str, root: Path, secrets: Sequence[str]
+    kind: str, run: Run, verdict: Verdict | None, folder: Path | None, reason: str, root: Path
 ) -> dict[str, Any]:
     """Every field is always there."""
     attempt = run.attempts[-1] if run.attempts else None
@@ -50,7 +50,7 @@ def describe_event(
         "folder": str(folder) if folder else None,
         "verdict": msgspec.structs.replace(verdict, stack_groups=verdict.stack_groups[:20]) if verdict else None,
     }
-    event: dict[str, Any] = mask_data(msgspec.to_builtins(fields), secrets)
+    event: dict[str, Any] = mask_data(msgspec.to_builtins(fields))
     return {**event, "text": _text(event)}
 
 

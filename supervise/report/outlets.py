@@ -15,7 +15,7 @@ from supervise.model.run import Run
 from supervise.model.sample import Sample
 from supervise.model.status import Status
 from supervise.model.verdict import Verdict
-from supervise.parse.masking import mask, printable
+from supervise.parse.masking import mask, masked_json, printable
 from supervise.report import files, layout
 from supervise.report.claim import status_period
 from supervise.report.live import Movement, phase_of, rank_rows
@@ -106,7 +106,7 @@ class Outlets:
             sampled=sampled,
             attempt=sample.attempt,
             phase="restarting" if self._restarting else "hung" if self._hung and phase != "stopping" else phase,
-            reason=printable(mask(decision.reason, self._directory.secrets)),
+            reason=printable(mask(decision.reason)),
             step=sample.step,
             stalled_for=round(decision.stalled_for, 1),
             stop_in=decision.stop_in,
@@ -130,4 +130,4 @@ class Outlets:
             self._write_status()
 
     def _write_status(self, closed: bool = False) -> None:
-        files.replace(self._directory.path / layout.STATUS, msgspec.json.encode(self._status(closed)))
+        files.replace(self._directory.path / layout.STATUS, masked_json(self._status(closed)))

@@ -14,7 +14,7 @@ from markupsafe import Markup
 
 from supervise.diagnose.wording import shorten
 from supervise.model.verdict import Verdict
-from supervise.parse.masking import mask_data, printable
+from supervise.parse.masking import mask_record, printable
 from supervise.report import layout, wording
 from supervise.report.export import exported
 from supervise.report.figures import (
@@ -70,7 +70,7 @@ class _Captures(msgspec.Struct):
 
 def write_verdict_page(target: Path, verdict: Verdict, texts: Mapping[str, str]) -> None:
     """`texts` holds, by source, what the verdict's citations count their lines in."""
-    verdict = msgspec.convert(mask_data(msgspec.to_builtins(verdict)), Verdict)
+    verdict = mask_record(verdict)
     exhibit = _exhibit(verdict, None, [], lambda source: texts.get(source, ""))
     _write(target, title=verdict.cause.value, story=None, latest=exhibit, earlier=[], plots=[])
 

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -19,9 +18,10 @@ from supervise.model.sample import Sample
 from supervise.model.status import Point
 from supervise.model.topology import Topology
 from supervise.model.verdict import Verdict
-from supervise.parse.masking import MASK, known_secrets, mask_data
+from supervise.parse.masking import masked_json
 from supervise.report import claim, files, layout
 from supervise.report.journal import Batch
+from supervise.report.logs import LogFiles
 from supervise.report.stored import read_record
 from supervise.report.writer import Writer
 from supervise.system.deadline import call_within
@@ -34,7 +34,6 @@ _POINTS_AT_FULL_RATE = 300  # then they thin out, to one a minute
 class RunDirectory:
     def __init__(self, options: Options, topology: Topology, say: Callable[[str], None]) -> None:
         self.node = topology.node_rank
-        self.secrets = known_secrets(os.environ, [*sys.argv, f"--notify={options.notify or ''}"])
         try:
             call_within(OPEN_WITHIN, lambda: self._open(options.run_dir, say))
         except TimeoutError:
@@ -42,11 +41,10 @@ class RunDirectory:
                 f"The run directory {options.run_dir or layout.RUNS} did not answer in {OPEN_WITHIN:.0f}s.",
                 "Check its filesystem, or give --run-dir a folder on a local disk.",
             ) from None
-        self.writer = Writer(self.path, self._append_log, say)
+        self._logs = LogFiles(self.path, lambda: self._prune("attempt"))
+        self.writer = Writer(self.path, self._logs.append, say)
+        self.writer.repeat(self._logs.write_overdue)
         self._policy = options.policy
-        self._secret_bytes = [os.fsencode(secret) for secret in self.secrets]
-        self._held_back: dict[str, bytes] = {}
-        self._attempt_folders: set[Path] = set()
         self._render_event: Callable[[str, float, Mapping[str, Any]], bytes] | None = None
         self._journalled: Sample | None = None
         self._batch: Batch | None = None
@@ -81,10 +79,7 @@ class RunDirectory:
             return
         self._journalled = sample
         self._batch = self._batch or Batch(self._policy, sample)
-        try:
-            self._batch.add(msgspec.json.encode(sample))
-        except UnicodeEncodeError:  # a path that is not UTF-8
-            self._batch.add(msgspec.json.encode(mask_data(msgspec.to_builtins(sample))))
+        self._batch.add(masked_json(sample))
         self._plot(sample)
         if self._batch.full or sample.ending:
             self._end_batch()
@@ -115,7 +110,7 @@ class RunDirectory:
         self._closed = True
         self._end_batch()
         self.writer.submit(lambda: (self.path / layout.RESERVE).unlink(missing_ok=True))
-        self.writer.submit(self._write_held_back)
+        self.writer.submit(self._logs.close)
         if self.writer.dropped_bytes or self.writer.dropped_tasks:
             self.event("dropped", log_bytes=self.writer.dropped_bytes, records=self.writer.dropped_tasks)
         self.writer.submit(lambda: claim.release(self._lock))
@@ -138,34 +133,11 @@ class RunDirectory:
 
     # What follows runs on the writer's thread.
 
-    def _append_log(self, name: str, data: bytes) -> None:
-        """Only this run knows the values of its secrets, so they are masked now; patterns are, on the way out."""
-        data = self._held_back.pop(name, b"") + data
-        for secret in self._secret_bytes:
-            data = data.replace(secret, MASK.encode())
-        if held := _cut_secret(data, self._secret_bytes):
-            data, self._held_back[name] = data[:-held], data[-held:]
-        self._write_log(self.path / name, data)
-
-    def _write_held_back(self) -> None:
-        for name, data in self._held_back.items():
-            self._write_log(self.path / name, data)
-
-    def _write_log(self, path: Path, data: bytes) -> None:
-        try:
-            files.append(path, data, layout.LOG_CAP)
-        except FileNotFoundError:
-            files.make_folders(self.path, path.parent)
-            files.append(path, data, layout.LOG_CAP)
-        if path.parent not in self._attempt_folders:
-            self._attempt_folders.add(path.parent)
-            self._prune("attempt")
-
     def _write_event(self, kind: str, when: float, fields: Mapping[str, Any]) -> None:
         if not self._render_event:
             from supervise.report.events import event_renderer
 
-            self._render_event = event_renderer(self.secrets)
+            self._render_event = event_renderer()
         files.append(self.path / layout.EVENTS, self._render_event(kind, when, fields), layout.EVENTS_CAP)
 
     def _write_samples(self, batch: Batch, points: list[Point]) -> None:
@@ -174,8 +146,7 @@ class RunDirectory:
 
     def _write_run(self, slot: list[Run]) -> None:
         for run in slot[:]:
-            data = msgspec.json.encode(mask_data(msgspec.to_builtins(run), self.secrets))
-            files.replace(self.path / layout.RUN, msgspec.json.format(data) + b"\n", durable=True)
+            files.replace(self.path / layout.RUN, run, durable=True)
 
     def _write_folder(self, kind: str, folder: Path, captures: Sequence[Capture], verdict: Verdict) -> None:
         from supervise.report.evidence_folder import write_evidence
@@ -183,13 +154,13 @@ class RunDirectory:
         # Evidence is worth making a removed directory again.
         self.path.mkdir(0o700, parents=True, exist_ok=True)
         files.make_folders(self.path, folder)
-        write_evidence(folder, captures, verdict, self.secrets, self.writer.note_progress)
+        write_evidence(folder, captures, verdict, self.writer.note_progress)
         self._prune(kind)
 
     def _rewrite_verdict(self, folder: Path, verdict: Verdict) -> None:
         from supervise.report.evidence_folder import rewrite_verdict
 
-        rewrite_verdict(folder, verdict, self.secrets)
+        rewrite_verdict(folder, verdict)
 
     def _prune(self, kind: str) -> None:
         if removed := files.prune(self.path, kind):
@@ -199,15 +170,6 @@ class RunDirectory:
 def _mean(readings: Sequence[float | None]) -> float | None:
     known = [reading for reading in readings if reading is not None]
     return round(sum(known) / len(known), 1) if known else None
-
-
-def _cut_secret(data: bytes, secrets: Sequence[bytes]) -> int:
-    """How many of the last bytes may be the start of a secret whose rest is yet to come."""
-    if data.endswith(b"\n"):
-        return 0
-    return max(
-        (size for secret in secrets for size in range(1, len(secret)) if data.endswith(secret[:size])), default=0
-    )
 
 
 def _read_earlier(path: Path, say: Callable[[str], None]) -> Run | None:

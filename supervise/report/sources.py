@@ -23,7 +23,7 @@ from supervise.model.verdict import Citation, Verdict
 from supervise.parse import pyspy
 from supervise.parse.decoding import BLOCK
 from supervise.parse.logs import Reading, read_log
-from supervise.parse.masking import mask_data
+from supervise.parse.masking import mask_record
 from supervise.parse.prefixes import NOBODY
 from supervise.parse.recorder import read_records
 
@@ -53,7 +53,7 @@ class Sources:
     def verdict(self) -> Verdict:
         evidence = from_readings(self.readings, self.records)
         verdict = diagnose(merge(from_captures(self.captures), evidence) if self.captures else evidence)
-        return msgspec.convert(mask_data(msgspec.to_builtins(verdict)), Verdict)
+        return mask_record(verdict)
 
     def read_path(self, path: str) -> None:
         try:

@@ -1,7 +1,6 @@
 """A run, read from its directory and made ready to tell. `report --json` prints the Story as it is."""
 
 import datetime
-import os
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -16,7 +15,7 @@ from supervise.model.durations import format_duration
 from supervise.model.run import Attempt, Incident, Run
 from supervise.model.status import Point, Status
 from supervise.model.verdict import Cause, Verdict
-from supervise.parse.masking import known_secrets, mask_data
+from supervise.parse.masking import mask_record
 from supervise.report import files, layout
 from supervise.report.claim import is_held, read_status
 from supervise.report.costs import Costs, Recurrence, count_costs, find_recurrences, steps_lost
@@ -116,7 +115,7 @@ def read_story(root: Path) -> Story:
         timeline=tuple(timeline),
         gaps=tuple(gaps),
     )
-    masked = msgspec.convert(mask_data(msgspec.to_builtins(story), known_secrets(os.environ)), Story)
+    masked = mask_record(story)
     return replace(masked, run_dir=str(root))  # the page finds the evidence by it
 
 

@@ -18,6 +18,7 @@ from supervise.model.decision import Action, Decision, Ending, EndKind
 from supervise.model.sample import RankSample, Sample
 from supervise.model.verdict import Cause, Verdict
 from supervise.observe.job import Observer
+from supervise.parse.masking import mask_record
 from supervise.runtime.looks import Lookout
 from supervise.runtime.parts import Parts, shown_path
 from supervise.system.deadline import call_within
@@ -109,7 +110,8 @@ class Investigator:
         return f" Stopping at {when} unless it moves (supervise snooze 30m{place})."
 
     def _conclude(self, capture: Capture, decision: Decision) -> tuple[list[Capture], Verdict]:
-        return self._parts.crew.pool(f"verdict-{self._parts.round}-{decision.number}", capture, _diagnose)
+        # Masked here: node 0 does not know this node's secrets, and a line that a rule cuts may match no pattern.
+        return self._parts.crew.pool(f"verdict-{self._parts.round}-{decision.number}", mask_record(capture), _diagnose)
 
     def _capture(self, trigger: Trigger, sample: Sample, decision: Decision) -> Capture:
         parts, observer = self._parts, self._observer

@@ -13,7 +13,7 @@ from supervise.cluster.join import join_crew
 from supervise.config import Options
 from supervise.errors import EXIT_SIGNAL_BASE, SuperviseError
 from supervise.observe.gpus import GpuWatch
-from supervise.parse.masking import known_secrets, mask, printable
+from supervise.parse.masking import learn_secrets, mask, printable
 from supervise.platforms.detect import detect
 from supervise.report.outlets import Outlets
 from supervise.report.run_directory import RunDirectory
@@ -31,10 +31,10 @@ def watch(options: Options, command: Sequence[str], connection: socket.socket, g
     keep_heap_small()
     link = Link(connection)
     job = Job(link, guardian, address)
-    secrets = known_secrets(os.environ, [*command, f"--notify={options.notify or ''}"])
+    learn_secrets(os.environ, [*command, f"--notify={options.notify or ''}"])
 
     def say(text: str) -> None:
-        link.say("\n".join(map(printable, mask(text, secrets).split("\n"))))
+        link.say("\n".join(map(printable, mask(text).split("\n"))))
 
     try:
         with contextlib.ExitStack() as closing:

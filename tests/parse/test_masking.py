@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from supervise.parse.masking import known_secrets, mask, mask_command, mask_data, printable
+from supervise.parse.masking import learn_secrets, mask, mask_command, mask_data, masked_json, printable
 
 SECRET = "Zq81xLm20Pw7Rt55Ab93Cd"
 
@@ -30,6 +30,14 @@ SECRET = "Zq81xLm20Pw7Rt55Ab93Cd"
         "\x1b[1mtoken\x1b[0m=\x1b[32m{}\x1b[0m",
         "logged in with \x1b[32mhf_{}\x1b[0m",
         "using hf_{}",
+        "gsk_{}",
+        "train.py --anthropic-key {}",
+        "train.py --hf-auth {}",
+        "train.py logger.comet.key={}",
+        "AZURE_STORAGE_KEY={}==",
+        "{{'serviceKey': '{}'}}",
+        "curl -u me:{} https://example.com",
+        "train.py --user=me@example.com:{}",
         "ghp_{}",
         "sk-proj-{}",
         "postgres://me:{}@db/x",
@@ -75,6 +83,9 @@ def test_a_secret_is_masked_and_the_lines_stay(template):
         "PWD=/home/me/project",
         "get_token (auth.py:40)",
         "--use-auth-token --lr 3",
+        "--text-key translation --monitor-key val/loss_top1 key=model.layers.12.self_attn.q_proj.weight",
+        "Unexpected key: module.backbone.Conv2d_1a.weight",
+        "docker run --user 1000:1000 --auth kerberos USER=jdoe1984xyz python -u train.py",
     ],
 )
 def test_what_a_training_log_says_is_left_alone(text):
@@ -95,11 +106,29 @@ def test_a_command_is_masked_word_by_word():
     )
 
 
-def test_a_value_that_the_environment_names_is_masked_wherever_it_stands():
-    environ = {"MY_TOKEN": SECRET, "HOME": "/home/someone", "PWD": "/a/long/path", "X_PASSWORD": "abc"}
-    known = known_secrets(environ, ["--api-key", "another-one"])
-    assert known == (SECRET, "another-one")
-    assert mask(f"got {SECRET}, abc", known) == "got ***, abc"
+@pytest.mark.parametrize(
+    ("environ", "command"),
+    [
+        ({"MY_TOKEN": SECRET}, []),
+        ({"MINIO_KEY": SECRET}, []),
+        ({"DATABASE_URL": f"postgres://me:{SECRET}@db/x"}, []),
+        ({}, ["--neptune-key", SECRET]),
+        ({}, [f"logger.key={SECRET}"]),
+        ({}, ["--user", f"me:{SECRET}"]),
+        ({}, [f"redis://:{SECRET}@cache"]),
+    ],
+)
+def test_a_value_that_was_named_as_a_secret_is_masked_wherever_it_stands(environ, command):
+    learn_secrets(environ, command)
+    assert mask(f"got {SECRET}!") == "got ***!"
+    assert masked_json({"lines": [f"got {SECRET}!"]}) == b'{"lines":["got ***!"]}'
+
+
+def test_paths_and_short_values_are_not_learnt_but_a_key_may_begin_with_a_slash():
+    paths = {"HOME": "/home/someone", "MY_CREDENTIALS": "/home/Me/key.json", "A_SECRET": "/run/secrets/token"}
+    learn_secrets(paths | {"X_PASSWORD": "abc", "AWS_SECRET_ACCESS_KEY": f"/{SECRET}"})
+    innocent = f"{' and '.join(paths.values())}, abc"
+    assert mask(f"{innocent} /{SECRET}") == f"{innocent} ***"
 
 
 def test_data_is_masked_at_any_depth_and_can_be_encoded():

@@ -194,3 +194,19 @@ def test_preemption_lets_the_job_save_and_a_faulty_node_is_left_out(submit, clus
     assert preempted.ending() == faulty.ending() == ("COMPLETED", "0:0", 1)
     assert all(text in preempted.output() for text in ("saved", "after preemption", "came back"))
     assert faulty.field("ExcNodeList") == "n1" and "moved to n2" in faulty.output()
+
+
+def test_the_task_that_has_its_arrays_id_requeues_only_itself(submit, cluster, tmp_path):
+    """SLURM gives the array's own id to the task that starts last."""
+    script = """
+        echo "$SLURM_ARRAY_TASK_ID" >> starts
+        [ "$SLURM_JOB_ID" = "$SLURM_ARRAY_JOB_ID" ] && [ -z "$SLURM_RESTART_COUNT" ] && exit 75; exit 0
+    """
+    command = shlex.join([*SUPERVISE, "--max-requeues", "1", "--", "sh", "-c", script])
+    array = submit("--array=1-3%1", script=f"srun {command}")
+
+    def all_have_ended():
+        return not cluster.run("squeue", "--noheader", f"--jobs={array.id}").stdout
+
+    until(all_have_ended, "the array's end")
+    assert sorted((tmp_path / "starts").read_text().split()) == ["1", "2", "3", "3"]

@@ -1,10 +1,12 @@
 import gc
 
+from supervise.parse.masking import learn_secrets
 from supervise.report.events import event_renderer
 
 
 def test_masking_and_rendering_leave_nothing_for_the_cycle_collector():
-    render = event_renderer(["hunter2hunter2"])
+    learn_secrets({"A_TOKEN": "hunter2hunter2"})
+    render = event_renderer()
     render("warning", 0.0, {})
     gc.collect()
     gc.disable()

@@ -18,6 +18,7 @@ from supervise.errors import SuperviseError
 from supervise.model.capture import Capture, LogText, Trigger
 from supervise.model.run import Attempt, Run
 from supervise.model.verdict import Cause, Verdict
+from supervise.parse.masking import learn_secrets
 from supervise.report import claim, files, layout, writer
 from supervise.report.journal import read_journal
 from tests.report.night import COMMAND, hung_captures, open_directory, training_sample
@@ -58,14 +59,15 @@ def test_it_keeps_everything_privately_and_masked(tmp_path):
         assert path.is_dir() or b"never-to-be-shown" not in path.read_bytes(), path
 
 
-def test_a_known_secret_is_masked_in_a_log_even_when_it_comes_in_two_pieces(tmp_path, monkeypatch):
-    monkeypatch.setenv("STORAGE_TOKEN", "plainlookingvalue")
+def test_a_secret_is_masked_in_a_log_even_when_it_comes_in_two_pieces(tmp_path, monkeypatch):
+    monkeypatch.setattr("supervise.report.logs._HOLD_SECONDS", 600)
+    learn_secrets({"STORAGE_TOKEN": "plainlookingvalue"})
     directory = open_directory(tmp_path)
-    for piece in (b"got plainlook", b"ingvalue, and a plain"):
+    for piece in (b"got plainlook", b"ingvalue\nhf_abcdefghij", b"0123456789xyz, and a plain"):
         directory.log(0, 0, piece)
         assert directory.writer.flush(60)
     directory.close()
-    assert (tmp_path / "attempt-0/rank-0.log").read_text() == "got ***, and a plain"
+    assert (tmp_path / "attempt-0/rank-0.log").read_text() == "got ***\n***, and a plain"
 
 
 def test_a_folder_that_holds_other_things_keeps_its_mode(tmp_path):
