@@ -139,8 +139,13 @@ class Option(NamedTuple):
 OPTIONS = (
     Option("run-dir", "DIR", _path, "Where logs and evidence go. [a new folder under supervise-runs/]"),
     Option("dump-after", "D", _limit, "Dump stacks and warn after this long without progress. [30s]"),
-    Option("timeout", "D", _timeout, "No progress and no sign of life for this long is a hang. [auto: 5m or more]"),
-    Option("busy-timeout", "D", _limit, "No progress for this long is a hang even if a rank is busy. [6 x timeout]"),
+    Option("timeout", "D", _timeout, "No progress and no sign of life for this long is a hang. [auto: 5m to 2h]"),
+    Option(
+        "busy-timeout",
+        "D",
+        _limit,
+        "No progress for this long is a hang even if a rank is busy. [the timeout of the call that ranks wait in]",
+    ),
     Option("startup-timeout", "D", _limit, "Replaces --timeout during start-up. [20m]"),
     Option("on-hang", "stop|report", _on_hang, "report does everything but stop the job. [stop]"),
     Option("grace", "D", parse_duration, "From SIGTERM to SIGKILL. [15s]"),

@@ -37,6 +37,8 @@ def merge_nodes(samples: Sequence[Sample]) -> Sample:
         blind=any(sample.blind for sample in samples),
         suspended=any(sample.suspended for sample in samples),
         snoozed=any(sample.snoozed for sample in samples),
+        output_blocked=any(sample.output_blocked for sample in samples),
+        stop_signal=next((sample.stop_signal for sample in samples if sample.stop_signal), None),
     )
 
 
@@ -52,18 +54,21 @@ def hold_peaks(samples: Sequence[Sample]) -> Sample:
         ranks=tuple(ranks[rank.pid] if not rank.gone else rank for rank in samples[-1].ranks),
         others=_busiest([sample.others for sample in samples]),
         suspended=any(sample.suspended for sample in samples),
+        output_blocked=any(sample.output_blocked for sample in samples),
     )
 
 
 def as_if_stopped(sample: Sample) -> Sample:
     """Stands in for a node that fell silent just as the job stopped moving."""
     ranks = tuple(replace(rank, own=IDLE, children=IDLE, look=None) for rank in sample.ranks)
-    return replace(sample, ranks=ranks, others=IDLE, gpus=(), blind=False, suspended=False, snoozed=False)
+    return replace(
+        sample, ranks=ranks, others=IDLE, gpus=(), blind=False, suspended=False, snoozed=False, output_blocked=False
+    )
 
 
 def as_last_seen(sample: Sample) -> Sample:
     """Stands in for a node that fell silent during a lull, and may be the one at work."""
-    return replace(sample, blind=False, snoozed=False)
+    return replace(sample, blind=False, snoozed=False, output_blocked=False)
 
 
 def _highest(values: Iterable[Number | None]) -> Number | None:
@@ -72,7 +77,8 @@ def _highest(values: Iterable[Number | None]) -> Number | None:
 
 def _busiest(works: Sequence[Work]) -> Work:
     cpus, rates = [work.cpu for work in works], [work.data for work in works]
-    return Work(_life_or_unknown(cpus, CPU_FLOOR), _life_or_unknown(rates, DATA_FLOOR))
+    counts, side_counts = max(work.counts for work in works), max(work.side_counts for work in works)
+    return Work(_life_or_unknown(cpus, CPU_FLOOR), _life_or_unknown(rates, DATA_FLOOR), counts, side_counts)
 
 
 def _life_or_unknown(readings: Sequence[float | None], floor: float) -> float | None:

@@ -10,6 +10,7 @@ from supervise.diagnose.first_error import SIGABRT
 from supervise.diagnose.frames import function_name, own_frame, place
 from supervise.diagnose.machines import NEXT_TIME
 from supervise.diagnose.wording import name, name_collective, ranks, says, sentence
+from supervise.model.capture import Trigger
 from supervise.model.evidence import Kind, Speaker
 from supervise.model.verdict import Cause, Citation, Confidence
 
@@ -42,7 +43,7 @@ _STEPS = {
     Doing.NETWORK: ("Give the call at {at} a timeout, or move it off the training thread.",),
     Doing.CHILD: ("See what the child process started at {at} is doing, and give it a timeout.",),
     Doing.DEBUGGER: ("Continue in the debugger, or remove the breakpoint at {at}.",),
-    Doing.STOPPED: ("Send it SIGCONT, and find what stopped it: a debugger, a profiler or job control.",),
+    Doing.STOPPED: ("Find what stopped it with SIGSTOP or SIGTSTP: a debugger, a profiler or job control.",),
     Doing.GONE: (
         "Every rank must run the same number of steps: even out the data (DistributedSampler, drop_last) or use "
         "DDP's join(). Its own log says why it left.",
@@ -72,6 +73,8 @@ def explain(
     doing, steps = activity.doing.value, _STEPS.get(activity.doing, _ELSEWHERE)
     if activity.doing is Doing.LOCK and (thing := awaited(activity)):
         doing, steps = f"waits for {thing}", _NEVER_ANSWERED
+    elif activity.doing is Doing.STOPPED and facts.evidence.trigger in (Trigger.EARLY, Trigger.REQUEST):
+        steps = (f"Let it go on with kill -CONT {member.who.pid}.", *steps)
     elif activity.doing is Doing.ELSEWHERE:
         doing = "is busy" if activity.active or member.stacks.moving else "stands still"
     elif activity.doing is Doing.DRIVER and activity.telling and activity.telling.function != "??":
@@ -132,6 +135,16 @@ def behind(facts: Facts, wait: Wait) -> dict[int, Citation | None]:
     sequence = wait.first.sequence or 0
     late: dict[int, Citation | None] = {r: c.cite for r, c in counts.items() if c.enqueued < sequence}
     return {rank: cite for rank, cite in late.items() if rank not in wait.ranks}
+
+
+def stopped_rank(facts: Facts) -> Iterator[Finding]:
+    """A stopped rank holds up the rest, even from inside their collective, where all records agree."""
+    stopped = [member for member in facts.members if member.activity.doing is Doing.STOPPED]
+    running = [member for member in facts.members if member.activity.doing is not Doing.STOPPED]
+    waiters = [member for member in running if member.may_wait or member.who.rank in facts.waiting_ranks]
+    if stopped and waiters:
+        waiting = says([member.who for member in waiters], "waits for it")
+        yield explain(facts, [member.who for member in stopped], waiting, waiters[0].cite()[:1], members=stopped)
 
 
 def lagging_rank(facts: Facts) -> Iterator[Finding]:

@@ -9,6 +9,7 @@ from supervise.diagnose.frames import function_name, is_own, is_python, own_fram
 from supervise.model.evidence import Stacks
 from supervise.model.stacks import Frame, Snapshot, Thread
 from supervise.parse.operations import POINT_TO_POINT, operation_name
+from supervise.parse.waiting import DRIVER_WAIT_CHANNEL
 
 
 class Doing(Enum):
@@ -103,7 +104,6 @@ _AWAITED = (
 _ZERO_PHASES = (("gathers parameters", "fetch_sub_module"), ("reduces gradients", "reduce_"))
 _STORAGE_CHANNEL = re.compile(r"nfs|rpc_wait|ptlrpc|lustre|osc_|cl_sync|ceph|fuse|request_wait|io_sched|on_page|folio")
 _FILE_LOCK_CHANNEL = re.compile(r"locks_lock_|(?:flock|posix)_lock_|fcntl_setlk")
-_DRIVER_CHANNEL = re.compile(r"^(?:nv|os_acquire|uvm|rm_)")
 _AUTOGRAD_THREAD = re.compile(r"torch/autograd/|deepspeed/runtime/|fsdp/|autograd::Engine::thread_")
 _PREFETCHER = re.compile(r":_*(?:next|iter|next_batch|get_batch)_*$")  # a queue that a framework fills with batches
 _IMPORTING = re.compile(r"importlib[./]_bootstrap")
@@ -135,7 +135,7 @@ def read_activity(stacks: Stacks) -> Activity:
     if activity.doing is Doing.ELSEWHERE and _FILE_LOCK_CHANNEL.match(stacks.wait_channel):
         return replace(activity, doing=Doing.LOCK_FILE)
     if activity.doing not in WAITS_FOR_PEERS and stacks.state.startswith("D"):
-        if _DRIVER_CHANNEL.search(stacks.wait_channel):
+        if DRIVER_WAIT_CHANNEL.search(stacks.wait_channel):
             return replace(activity, doing=Doing.DRIVER)
         if _STORAGE_CHANNEL.search(stacks.wait_channel):
             return replace(activity, doing=Doing.STORAGE)

@@ -5,14 +5,19 @@ import signal
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from supervise.diagnose.facts import Facts
+from supervise.diagnose.facts import Facts, ranks_of
 from supervise.diagnose.finding import Finding
 from supervise.diagnose.first_error import SIGABRT, SIGKILL, FirstError, first_error
-from supervise.diagnose.wording import name, sentence, shorten
+from supervise.diagnose.wording import name, ranks, sentence, shorten
 from supervise.model.evidence import Kind, Speaker
 from supervise.model.verdict import Cause, Confidence
 
 # Heaviest first. Only the first is documented to crash programs; the others are documented as costly.
+_CRASH_SIGNALS = (signal.SIGABRT, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
+_CLEAN_EXIT = (
+    "If training had ended, a native thread outlived the interpreter, as gloo's can: delete the wrapped model, then "
+    "call torch.distributed.destroy_process_group()."
+)
 _PROFILER_FLAGS = (
     "--trace-fork-before-exec",
     "--cudabacktrace",
@@ -156,6 +161,18 @@ def loader_timeout(facts: Facts) -> Iterator[Finding]:
         yield blame(error, Cause.DATA_STALL, f"the DataLoader of {error.who} timed out waiting for a worker", steps)
 
 
+def crash_at_exit(facts: Facts) -> Iterator[Finding]:
+    """The probe saw the script end, and no peer still needed the rank."""
+    deaths = [clue for clue in facts.failed_exits if -(clue.number or 0) in _CRASH_SIGNALS]
+    deaths += facts.clues(Kind.FATAL_SIGNAL)
+    finished = facts.evidence.finished_ranks
+    if deaths and finished and ranks_of(deaths) <= finished and not facts.clues(Kind.PEER_LOST):
+        error = FirstError(deaths[0], deaths, ranks(ranks_of(deaths)))
+        summary = f"{error.who} died of {_signal_name(error)} while exiting, after the script had come to its end"
+        steps = [_CLEAN_EXIT, "The launcher stops the other ranks at that: put a barrier after their last save."]
+        yield blame(error, Cause.NATIVE_CRASH, summary, steps, restart_helps=False)
+
+
 def fatal_signal(facts: Facts) -> Iterator[Finding]:
     for error in error_of(facts, Kind.FATAL_SIGNAL, Kind.EXIT):
         yield _crash(facts, error)
@@ -169,9 +186,13 @@ def unexplained_abort(facts: Facts) -> Iterator[Finding]:
         yield _crash(facts, FirstError(aborts[0], aborts, [aborts[0].who]))
 
 
-def _crash(facts: Facts, error: FirstError) -> Finding:
+def _signal_name(error: FirstError) -> str:
     number = abs(error.clue.number or 0)
-    cause = signal.Signals(number).name if 0 < number < 32 else "a fatal signal"
+    return signal.Signals(number).name if 0 < number < 32 else "a fatal signal"
+
+
+def _crash(facts: Facts, error: FirstError) -> Finding:
+    cause = _signal_name(error)
     summary = f"{error.who} died of {cause}" + (f" at {error.where}" if error.where else "")
     for profiler in facts.clues(Kind.PROFILER, survived=True):
         flags = [flag for flag in _PROFILER_FLAGS if re.search(rf"{flag}(?![\w-]|[= ](?:false|none))", profiler.detail)]
@@ -192,9 +213,5 @@ def _crash(facts: Facts, error: FirstError) -> Finding:
     if cause == "SIGBUS":
         steps.insert(0, "SIGBUS often means a full /dev/shm, or a mapped file that was cut short.")
     if not error.where and any("without an active exception" in clue.detail for clue in error.alike):
-        steps.insert(
-            0,
-            "If training had ended, a native thread outlived the interpreter, as gloo's can: delete the wrapped "
-            "model, then call torch.distributed.destroy_process_group().",
-        )
-    return blame(error, Cause.NATIVE_CRASH, summary, steps, "medium" if number == SIGABRT else "high")
+        steps.insert(0, _CLEAN_EXIT)
+    return blame(error, Cause.NATIVE_CRASH, summary, steps, "medium" if cause == "SIGABRT" else "high")

@@ -68,6 +68,7 @@ def from_captures(captures: Sequence[Capture]) -> Evidence:
         gpus=tuple(replace(gpu, host=gpu.host or c.host) for c in captures for gpu in c.gpus.gpus),
         trigger=trigger,
         proof=next((capture.proof for capture in captures if capture.proof), ""),
+        finished_ranks=frozenset(rank for capture in captures for rank in capture.finished_ranks),
         driver_blocked=tuple(c.host for c in captures if c.gpus.blocked_seconds >= _BLOCKED_DRIVER),
         missing=tuple(dict.fromkeys(note for capture in captures for note in capture.missing)),
     )

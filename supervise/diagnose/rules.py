@@ -18,6 +18,7 @@ RULES: tuple[Rule, ...] = (
     crashes.cuda_error,
     crashes.loader_timeout,
     crashes.python_exception,
+    crashes.crash_at_exit,
     crashes.fatal_signal,
     mismatches.reported_mismatch,
     network.transport_error,
@@ -28,6 +29,7 @@ RULES: tuple[Rule, ...] = (
     # Ranks wait, and something shows for whom.
     mismatches.different_collectives,
     mismatches.passed_by_ranks_that_left,
+    absence.stopped_rank,
     absence.lagging_rank,
     absence.named_absent,
     absence.process_outside_collectives,

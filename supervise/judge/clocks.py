@@ -1,7 +1,10 @@
 """For how long the job has been stalled, quiet or idle, added up sample by sample."""
 
-from supervise.judge.life import all_gpus_idle, is_in_debugger, is_suspended, is_waiting, liveliness
+from msgspec.structs import replace
+
+from supervise.judge.life import all_gpus_idle, counts_up, is_in_debugger, is_suspended, is_waiting, liveliness
 from supervise.judge.progress import Progress, follow_progress
+from supervise.judge.waits import all_arrived, broken_rank, first_to_time_out
 from supervise.model.policy import Policy
 from supervise.model.record import Record
 from supervise.model.sample import Sample
@@ -9,83 +12,92 @@ from supervise.model.sample import Sample
 # A longer gap between samples means that we were suspended or starved, and saw nothing.
 LONGEST_INTERVAL = 5.5
 _CREDIT_FOR_A_GAP = 1.0
-AUTO_TIMEOUT = 300.0
-_BUSY_FACTOR = 6
-_MARGIN_OVER_SEEN = 3
+SHORTEST_AUTO_TIMEOUT = 300.0
 
 
 class Clocks(Record, frozen=True):
+    """Each limit has a clock that runs only while its own condition is seen, so a missed look shortens none."""
+
     time: float | None = None
     progress: Progress = Progress()
     starting: bool = True
-    stalled: float = 0.0  # no progress
-    unpaused: float = 0.0  # no progress, since the last pause in a debugger
-    quiet: float = 0.0  # no progress and no sign of life
-    waited: float = 0.0  # no progress, while some rank waits
-    unknown: float = 0.0  # no progress, and life could not be read
     stepless: float = 0.0  # no step, once there has been one
     idle: float = 0.0  # all GPUs idle
+    output_blocked: float = 0.0
+    signalled: float = 0.0  # since a stop signal was passed on
+    longest_quiet: float = 0.0  # of `undated`, that the job came out of by itself
+    # The rest go back to zero on progress.
+    stalled: float = 0.0
+    unpaused: float = 0.0  # since the last pause in a debugger
+    waited: float = 0.0  # some rank waits
+    broken: float = 0.0  # and another cannot come
+    unknown: float = 0.0  # life could not be read
     effort: float = 0.0  # seconds' worth of work above the floor, lately
-    # The longest stalls that the job came out of by itself.
-    longest_quiet: float = 0.0
-    longest_wait: float = 0.0
+    # These do so on a sign of life too.
+    quiet: float = 0.0
+    arrived: float = 0.0  # every rank has arrived
+    undated: float = 0.0  # nobody waits in a call whose timeout is known
 
 
-def quiet_limit(clocks: Clocks, policy: Policy) -> float:
-    if clocks.starting:
-        return policy.startup_timeout
-    return running_timeout(clocks, policy)
-
-
-def running_timeout(clocks: Clocks, policy: Policy) -> float:
-    return policy.timeout or max(AUTO_TIMEOUT, _MARGIN_OVER_SEEN * clocks.longest_quiet)
-
-
-def busy_limit(clocks: Clocks, policy: Policy, collective_timeout: float | None) -> float:
-    learned = 0.0 if policy.timeout else _MARGIN_OVER_SEEN * clocks.longest_wait
-    return policy.busy_timeout or max(_BUSY_FACTOR * running_timeout(clocks, policy), collective_timeout or 0, learned)
+def shortest_timeout(policy: Policy) -> float:
+    return policy.timeout or SHORTEST_AUTO_TIMEOUT
 
 
 def dump_limit(policy: Policy) -> float:
-    return min(policy.dump_after, (policy.timeout or AUTO_TIMEOUT) / 2)
+    return min(policy.dump_after, shortest_timeout(policy) / 2)
 
 
 def advance(clocks: Clocks, sample: Sample, policy: Policy) -> Clocks:
     elapsed = 0.0 if clocks.time is None else max(sample.time - clocks.time, 0.0)
     if elapsed > LONGEST_INTERVAL:
         elapsed = _CREDIT_FOR_A_GAP
-    if is_suspended(sample) or sample.blind:
+    output_blocked = clocks.output_blocked + elapsed if sample.output_blocked else 0.0
+    # Once it is told to stop, a job that a stalled reader holds up must not outlast the sender's patience.
+    if is_suspended(sample) or sample.blind or (sample.output_blocked and not sample.stop_signal):
         elapsed = 0.0
     progress = follow_progress(clocks.progress, sample)
-    starting = _starting(clocks, sample, progress)
-    idle = clocks.idle + elapsed if all_gpus_idle(sample) else 0.0
-    stepless = 0.0 if progress.stepped or sample.step is None else clocks.stepless + elapsed
-    longest_quiet, longest_wait = clocks.longest_quiet, clocks.longest_wait
-    stalled = unpaused = quiet = waited = unknown = effort = 0.0
-
-    if not progress.moved and starting == clocks.starting:
-        stalled = clocks.stalled + elapsed
+    now = Clocks(
+        sample.time,
+        progress,
+        _starting(clocks, sample, progress),
+        stepless=0.0 if progress.stepped or sample.step is None else clocks.stepless + elapsed,
+        idle=clocks.idle + elapsed if all_gpus_idle(sample) else 0.0,
+        output_blocked=output_blocked,
+        signalled=clocks.signalled + elapsed if sample.stop_signal else 0.0,
+        longest_quiet=clocks.longest_quiet,
+    )
+    if not progress.moved and now.starting == clocks.starting:
+        now = replace(now, stalled=clocks.stalled + elapsed)
         if not any(map(is_in_debugger, sample.ranks)):
-            unpaused = clocks.unpaused + elapsed
-            life = liveliness(sample)
-            # A blip of CPU, such as a poll, is no life: the work must add up to a share of the timeout.
-            enough = max(running_timeout(clocks, policy) / 60, 0.5)
-            effort = min(max(clocks.effort + ((life or 0.0) - 1) * elapsed, 0.0), 2 * enough)
-            alive = life is not None and life >= 1 and effort >= enough
-            counts = life is not None and life < 1
-            quiet = 0.0 if alive else clocks.quiet + elapsed * counts
-            unknown = clocks.unknown + elapsed * (life is None)
-            waited = clocks.waited + elapsed * any(map(is_waiting, sample.ranks))
-    if not clocks.starting and not starting:
-        # A stall that was already a hang teaches nothing.
-        if quiet < clocks.quiet < running_timeout(clocks, policy) or (not quiet and sample.snoozed):
-            longest_quiet = max(longest_quiet, clocks.quiet)
-        if progress.moved:
-            longest_wait = max(longest_wait, clocks.waited)
-    return Clocks(
-        sample.time, progress, starting, stalled, unpaused, quiet, waited, unknown, stepless, idle, effort,
-        longest_quiet, longest_wait,
-    )  # fmt: skip
+            now = _add_stall(clocks, now, sample, policy, elapsed)
+    if now.undated < clocks.undated > clocks.longest_quiet and not clocks.starting and not now.starting:
+        now = replace(now, longest_quiet=clocks.undated)
+    return now
+
+
+def _add_stall(before: Clocks, now: Clocks, sample: Sample, policy: Policy, elapsed: float) -> Clocks:
+    life = liveliness(sample)
+    # A blip of CPU, such as a poll, is no life: the work must add up to a share of the timeout.
+    enough = max(shortest_timeout(policy) / 60, 0.5)
+    effort = min(max(before.effort + ((life or 0.0) - 1) * elapsed, 0.0), 2 * enough)
+    waits = any(map(is_waiting, sample.ranks))
+    now = replace(
+        now,
+        unpaused=before.unpaused + elapsed,
+        waited=before.waited + elapsed * waits,
+        broken=before.broken + elapsed if waits and broken_rank(sample) else 0.0,
+        unknown=before.unknown + elapsed * (life is None),
+        effort=effort,
+    )
+    if (life is not None and life >= 1 and effort >= enough) or counts_up(sample):
+        return now
+    lifeless = elapsed if life is not None and life < 1 else 0.0
+    return replace(
+        now,
+        quiet=before.quiet + lifeless,
+        arrived=before.arrived + lifeless * all_arrived(sample),
+        undated=before.undated + lifeless * (first_to_time_out(sample) is None),
+    )
 
 
 def _starting(clocks: Clocks, sample: Sample, progress: Progress) -> bool:

@@ -10,7 +10,8 @@ WAITER_DATA_FLOOR = 1e6
 
 
 def is_waiting(rank: RankSample) -> bool:
-    return not rank.gone and rank.look is not None and rank.look.waiting
+    """A rank that is stopped by a signal waits for nobody, wherever it stands."""
+    return not rank.gone and rank.look is not None and rank.look.waiting and rank.state != "T"
 
 
 def is_in_debugger(rank: RankSample) -> bool:
@@ -43,6 +44,16 @@ def liveliness(sample: Sample) -> float | None:
     if any(gpu.activity is GpuActivity.WORKING for gpu in sample.gpus):
         strongest = max(strongest, 1 / CPU_FLOOR)
     return None if strongest < 1 and (None in cpus or None in rates) else strongest
+
+
+def counts_up(sample: Sample) -> bool:
+    """A side thread's count is a monitor's, unless the main thread is waiting for such threads or cannot be read."""
+    return bool(sample.others.counts) or any(
+        rank.children.counts
+        or (rank.own.counts and not is_waiting(rank))
+        or (rank.own.side_counts and (rank.look is None or rank.look.awaits_threads))
+        for rank in sample.ranks
+    )
 
 
 def all_gpus_idle(sample: Sample) -> bool:

@@ -1,6 +1,10 @@
 """When to look at a stalled job's stacks, and what a series of looks says about one rank."""
 
-from supervise.judge.clocks import AUTO_TIMEOUT, dump_limit
+from collections.abc import Mapping, Sequence
+
+from msgspec.structs import replace
+
+from supervise.judge.clocks import dump_limit, shortest_timeout
 from supervise.judge.life import CPU_FLOOR
 from supervise.model.collectives import Collective, Records
 from supervise.model.gpus import GpuActivity
@@ -23,7 +27,7 @@ def first_look_after(policy: Policy, usual_gap: float) -> float:
 
 
 def next_look_after(policy: Policy, stalled: float) -> float:
-    return min(max(stalled / 8, 2.5), 30.0, (policy.timeout or AUTO_TIMEOUT) / 5)
+    return min(max(stalled / 8, 2.5), 30.0, shortest_timeout(policy) / 5)
 
 
 def lately(stalled: float) -> float:
@@ -46,12 +50,13 @@ class Sight(Record, frozen=True):
     records: Records | None = None
     records_since: float = 0.0
     records_time: float = 0.0
+    call_timeout: float | None = None  # as the probe read it from the call's arguments
 
 
 def see(before: Sight | None, snapshot: Snapshot, now: float) -> Sight:
     if before is None or not waiting.same_place(before.snapshot, snapshot):
         return Sight(snapshot, now, now)
-    return Sight(snapshot, now, before.still_since, before.records, before.records_since, before.records_time)
+    return replace(before, snapshot=snapshot, time=now)
 
 
 def may_dump_records(sight: Sight) -> bool:
@@ -60,7 +65,7 @@ def may_dump_records(sight: Sight) -> bool:
 
 def add_records(sight: Sight, summary: Records, now: float) -> Sight:
     since = sight.records_since if summary == sight.records else now
-    return Sight(sight.snapshot, sight.time, sight.still_since, summary, since, now)
+    return replace(sight, records=summary, records_since=since, records_time=now)
 
 
 def summarise(records: Records) -> Records:
@@ -122,11 +127,37 @@ def conclude(sight: Sight, gpu: GpuActivity | None, has_peers: bool) -> Look:
         # With no records to go by: in backward, and no thread computes gradients.
         waits = waiting.in_backward(snapshot) and (gpu is GpuActivity.IDLE or not (computing or gpu))
     syncs_on_nccl = waiting.in_device_sync(snapshot) and any(entry.backend == "nccl" for entry in unfinished)
+    records_still_for = sight.records_time - sight.records_since
+    timeout = _timeout(unfinished, sight.call_timeout) if waits else None
     return Look(
         waiting=waits,
         in_collective=waiting.in_collective(snapshot) or syncs_on_nccl,
         in_debugger=waiting.in_debugger(snapshot),
         still_for=round(still_for, 1),
         records=records,
-        records_still_for=round(sight.records_time - sight.records_since, 1),
+        records_still_for=round(records_still_for, 1),
+        blocked=waiting.waits_for_peers(snapshot) or syncs_on_nccl or (waits and waiting.in_backward(snapshot)),
+        free_thread=waiting.has_free_thread(snapshot),
+        awaits_threads=waiting.awaits_threads(snapshot),
+        open_collectives=_open_collectives(unfinished, records.members) if records else (),
+        timeout=timeout,
+        timeout_in=timeout and round(timeout - (records_still_for if records else still_for), 1),
+    )
+
+
+def _timeout(unfinished: Sequence[Collective], of_call: float | None) -> float | None:
+    """NCCL's watchdog ends the job when any operation times out; gloo raises only in the call that waits for it."""
+    stated = [(entry.backend == "nccl", entry.timeout_seconds) for entry in unfinished if entry.timeout_seconds]
+    if watched := [timeout for on_nccl, timeout in stated if on_nccl]:
+        return max(min(watched), of_call or 0)
+    return of_call or max((timeout for _, timeout in stated), default=None)
+
+
+def _open_collectives(
+    unfinished: Sequence[Collective], members: Mapping[str, Sequence[int]]
+) -> tuple[tuple[str, int], ...]:
+    oldest = {(entry.backend, entry.group): entry for entry in reversed(unfinished) if not entry.point_to_point}
+    return tuple(
+        (f"{backend} {group} {entry.sequence}", len(members.get(group, ())))
+        for (backend, group), entry in oldest.items()
     )

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
-from supervise.judge.life import DATA_FLOOR
+from supervise.judge.life import DATA_FLOOR, is_waiting
 from supervise.model.collectives import Collective, Records
 from supervise.model.sample import RankSample
 
@@ -28,9 +28,10 @@ _Group = tuple[str, str]  # backend and name
 class _Rank:
     """A rank that has ended, or has waited with the same records for long enough."""
 
-    def __init__(self, records: Records, gone: bool, blocked: bool) -> None:
+    def __init__(self, records: Records, gone: bool, blocked: bool, free_thread: bool) -> None:
         self.gone = gone
         self.blocked = blocked
+        self.free_thread = free_thread
         self.members = records.members
         self.has_open_transfer = any(entry.point_to_point and not entry.finished for entry in records.collectives)
         self.entries: dict[_Group, list[Collective]] = {}
@@ -49,14 +50,14 @@ class _Rank:
 
 def find_proof(samples: Sequence[RankSample]) -> str:
     ranks = {}
-    alike: dict[tuple[int, bool, bool], _Rank] = {}  # most of a node's ranks share one Records
+    alike: dict[tuple[int, bool, bool, bool], _Rank] = {}  # most of a node's ranks share one Records
     for sample in samples:
         if (look := sample.look) is None or look.records is None:
             continue
         still = min(look.still_for, look.records_still_for) >= STILL_SECONDS
-        if sample.gone or (look.waiting and still and (sample.own.data or 0) < DATA_FLOOR):
-            key = id(look.records), sample.gone, look.in_collective
-            ranks[sample.rank] = alike[key] = alike.get(key) or _Rank(look.records, sample.gone, look.in_collective)
+        if sample.gone or (is_waiting(sample) and still and (sample.own.data or 0) < DATA_FLOOR):
+            key = id(look.records), sample.gone, look.in_collective, look.free_thread
+            ranks[sample.rank] = alike[key] = alike.get(key) or _Rank(look.records, *key[1:])
     return next(_mismatches(ranks), "") or next(_dead_ends(ranks), "")
 
 
@@ -97,7 +98,8 @@ def _dead_ends(ranks: Mapping[int, _Rank]) -> Iterator[str]:
         entry = rank.oldest_unfinished[group]
         if (key := (group, entry.sequence)) not in absentees:
             members = rank.members.get(entry.group, ())
-            absentees[key] = [member for member in members if member in ranks and ranks[member].never_issued(entry)]
+            absent = (member for member in members if member in ranks and ranks[member].never_issued(entry))
+            absentees[key] = [member for member in absent if not ranks[member].free_thread]
         return next((member for member in absentees[key] if member in stuck), None)
 
     while freed := {n for n in stuck if any(stuck_absentee(ranks[n], g) is None for g in ranks[n].oldest_unfinished)}:

@@ -69,6 +69,8 @@ def _why_not(run: Run, incident: Incident | None, first_attempt: int) -> str:
         return ""
     if incident.cause in _NEVER_RESTARTED:
         return _NEVER_RESTARTED[incident.cause]
+    if incident.cause is Cause.NATIVE_CRASH and not incident.restart_helps:
+        return "the script had finished before the crash, so it is not run again"
     # The user may have mended the script since an earlier supervisor's attempt.
     if len(run.attempts) < 2 or (before := run.attempts[-2]).number < first_attempt:
         return ""

@@ -1,21 +1,23 @@
 """The judge: one sample in, one decision out. It reads no clock, so a night's journal replays in seconds."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from supervise.errors import EXIT_HUNG
-from supervise.judge.clocks import Clocks, advance, busy_limit, dump_limit, quiet_limit, running_timeout
+from supervise.judge.clocks import Clocks, advance, dump_limit, shortest_timeout
 from supervise.judge.life import is_in_debugger, is_suspended
+from supervise.judge.limits import Limit, nearest_limit, outlasts_signal
 from supervise.judge.proof import STILL_SECONDS, find_proof
-from supervise.model.decision import Action, Decision, Ending, EndKind
+from supervise.judge.waits import first_to_time_out
+from supervise.model.decision import Action, Decision, Ending, EndKind, signal_ending
 from supervise.model.durations import format_duration as spell
 from supervise.model.policy import Policy
 from supervise.model.record import Record
 from supervise.model.sample import Sample
 
 _LAST_DUMP_LEAD = 30.0  # before the job's own collective timeout
-_NOTICE_FACTOR = 6  # timeouts after which a job that will never be stopped gets a warning
-_STALL_TOPICS = frozenset(("stall", "last-dump", "hang", "spared", "snoozed", "unreadable"))
+_STALL_TOPICS = ("stall", "last-dump", "hang", "snoozed", "unreadable")
 
 
 class Watch(Record, frozen=True):
@@ -35,13 +37,14 @@ class _Concern(NamedTuple):
 
 def judge(watch: Watch, sample: Sample, policy: Policy) -> tuple[Watch, Decision]:
     if (sample.attempt, sample.generation) != (watch.attempt, watch.generation):
-        learned = Clocks(longest_quiet=watch.clocks.longest_quiet, longest_wait=watch.clocks.longest_wait)
+        learned = Clocks(longest_quiet=watch.clocks.longest_quiet)
         decisions = watch.decisions if sample.attempt == watch.attempt else 0
         watch = Watch(sample.attempt, sample.generation, learned, watch.said & {"limits"}, decisions)
     clocks = advance(watch.clocks, sample, policy)
     said = _still_current(watch.said, clocks, sample)
+    limit = nearest_limit(clocks, sample, policy)
 
-    concern = next((concern for concern in _concerns(clocks, sample, policy) if concern.topic not in said), None)
+    concern = next((one for one in _concerns(clocks, sample, policy, limit) if one.topic not in said), None)
     if concern is None:
         concern = _Concern("", Action.WATCH, _stall(clocks, sample) if clocks.stalled else "making progress")
     elif concern.topic in ("stall", "idle"):
@@ -54,50 +57,58 @@ def judge(watch: Watch, sample: Sample, policy: Policy) -> tuple[Watch, Decision
     ending = sample.ending
     if ending is None and concern.action in (Action.END, Action.REPORT):
         ending = Ending(EndKind.HUNG, EXIT_HUNG, concern.reason)
+    if sample.stop_signal and concern.action is Action.END:  # whatever else has followed from it
+        told = ending is not None and ending.kind is EndKind.SIGNALLED
+        ending = ending if told else signal_ending(sample.stop_signal.number)
     decisions = watch.decisions + (concern.action is not Action.WATCH)
-    stop_in = _stop_in(clocks, sample, policy)
+    planned = limit and policy.stop_on_hang and not sample.snoozed and not sample.output_blocked
     decision = Decision(
-        concern.action, concern.reason, clocks.stalled, stop_in, clocks.starting, ending, concern.proof, decisions
+        concern.action,
+        concern.reason,
+        clocks.stalled,
+        max(limit.left, 0.0) if limit and planned else None,
+        clocks.starting,
+        ending,
+        concern.proof,
+        decisions,
+        _outlook(clocks, sample, policy, limit) if concern.topic != "limits" else "",
     )
     return Watch(sample.attempt, sample.generation, clocks, said, decisions), decision
 
 
 def _still_current(said: frozenset[str], clocks: Clocks, sample: Sample) -> frozenset[str]:
-    if said and not is_suspended(sample):
-        said -= {"suspended"}
-    if said and not clocks.stalled:
-        said -= _STALL_TOPICS
-    if said and not clocks.idle:
-        said -= {"idle"}
-    if said and not clocks.stepless:
-        said -= {"stepless"}
-    return said
+    if not said:
+        return said
+    lasting = dict.fromkeys(_STALL_TOPICS, clocks.stalled) | {
+        "suspended": is_suspended(sample),
+        "idle": clocks.idle,
+        "stepless": clocks.stepless,
+        "output": clocks.output_blocked,
+    }
+    return frozenset(topic for topic in said if lasting.get(topic.partition(":")[0], True))
 
 
-def _concerns(clocks: Clocks, sample: Sample, policy: Policy) -> Iterator[_Concern]:
+def _concerns(clocks: Clocks, sample: Sample, policy: Policy, limit: Limit | None) -> Iterator[_Concern]:
     """Most urgent first."""
     if sample.ending:
         yield _Concern("", Action.END, sample.ending.reason)
-    if clocks.stalled and not is_suspended(sample) and not sample.blind:
-        yield from _hangs(clocks, sample, policy)
+    if outlasts_signal(clocks, sample):
+        yield _Concern("", Action.END, "the job was told to stop, and shows no sign of life")
+    if clocks.unpaused and not (is_suspended(sample) or sample.blind or sample.output_blocked):
+        yield from _hangs(clocks, sample, policy, limit)
     if sample.dump_requested:
         yield _Concern("", Action.DUMP, "a dump was asked for")
     if clocks.stalled or clocks.idle:
         yield from _early_dumps(clocks, sample, policy)
-    yield from _warnings(clocks, sample, policy)
+    yield from _warnings(clocks, sample, policy, limit)
 
 
-def _hangs(clocks: Clocks, sample: Sample, policy: Policy) -> Iterator[_Concern]:
-    if any(map(is_in_debugger, sample.ranks)):
-        return
+def _hangs(clocks: Clocks, sample: Sample, policy: Policy, limit: Limit | None) -> Iterator[_Concern]:
     proof = find_proof(sample.ranks) if clocks.stalled >= STILL_SECONDS else ""
     if proof:
         reason = f"proven deadlock: {proof}"
-    elif clocks.quiet >= (limit := quiet_limit(clocks, policy)):
-        option = "--startup-timeout" if clocks.starting else "--timeout"
-        reason = f"{_stall(clocks, sample)} and no sign of life for {spell(clocks.quiet)} ({option} {spell(limit)})"
-    elif _busy_for(clocks, policy) >= (limit := busy_limit(clocks, policy, sample.collective_timeout)):
-        reason = f"{_stall(clocks, sample)}, although the job is busy (--busy-timeout {spell(limit)})"
+    elif limit and limit.left <= 0:
+        reason = _stall(clocks, sample) + limit.reason
     else:
         return
     if not policy.stop_on_hang:
@@ -106,13 +117,6 @@ def _hangs(clocks: Clocks, sample: Sample, policy: Policy) -> Iterator[_Concern]
         yield _Concern("snoozed", Action.WARN, f"{reason}; the stop is snoozed")
     else:
         yield _Concern("", Action.END, reason, proof)
-
-
-def _busy_for(clocks: Clocks, policy: Policy) -> float:
-    """By default only time in which some rank waits counts: a job whose ranks all work is never stopped."""
-    if clocks.starting:
-        return 0.0
-    return clocks.unpaused if policy.busy_timeout else clocks.waited
 
 
 def _early_dumps(clocks: Clocks, sample: Sample, policy: Policy) -> Iterator[_Concern]:
@@ -129,19 +133,26 @@ def _early_dumps(clocks: Clocks, sample: Sample, policy: Policy) -> Iterator[_Co
 
 
 def _timeout_ahead(sample: Sample) -> float | None:
-    """That of the collectives that are open, where known: a job's gloo and NCCL groups differ."""
-    records = (rank.look.records for rank in sample.ranks if rank.look and rank.look.records)
-    stated = (entry.timeout_seconds for one in records for entry in one.collectives if not entry.finished)
-    return min(filter(None, stated), default=sample.shortest_timeout or sample.collective_timeout)
+    """That of the call that ranks wait in, where known: a job's groups differ."""
+    look = first_to_time_out(sample)
+    return look.timeout if look else sample.shortest_timeout or sample.collective_timeout
 
 
-def _warnings(clocks: Clocks, sample: Sample, policy: Policy) -> Iterator[_Concern]:
-    timeout = running_timeout(clocks, policy)
+def _warnings(clocks: Clocks, sample: Sample, policy: Policy, limit: Limit | None) -> Iterator[_Concern]:
+    timeout = shortest_timeout(policy)
+
+    def repeated(topic: str, seconds: float, reason: str) -> _Concern:
+        """Anew each time that its clock has doubled."""
+        return _Concern(f"{topic}:{int(math.log2(seconds / timeout))}", Action.WARN, reason)
+
     if clocks.stalled >= timeout and (paused := [rank.rank for rank in sample.ranks if is_in_debugger(rank)]):
-        yield _Concern("spared", Action.WARN, f"rank {paused[0]} is paused in a debugger, so the job is left running")
-    if clocks.stalled >= _NOTICE_FACTOR * timeout and _stop_in(clocks, sample, policy) is None and policy.stop_on_hang:
-        reason = f"{_stall(clocks, sample)}, but nothing shows a hang, so the job is left running"
-        yield _Concern("spared", Action.WARN, f"{reason}; --busy-timeout sets a limit after start-up")
+        yield repeated("stall", clocks.stalled, f"rank {paused[0]} is paused in a debugger")
+    stop_is_far = limit is None or (limit.left > timeout and policy.stop_on_hang)
+    if clocks.stalled >= 2 * timeout and stop_is_far:
+        yield repeated("stall", clocks.stalled, _stall(clocks, sample))
+    if clocks.output_blocked >= timeout:
+        reason = f"the job has waited {spell(clocks.output_blocked)} for its output to be read"
+        yield repeated("output", clocks.output_blocked, reason)
     if is_suspended(sample) and not sample.suspended:
         reason = "every rank is stopped by a signal; that is taken for a pause, not a hang, until they get SIGCONT"
         yield _Concern("suspended", Action.WARN, reason)
@@ -150,21 +161,25 @@ def _warnings(clocks: Clocks, sample: Sample, policy: Policy) -> Iterator[_Conce
         yield _Concern("unreadable", Action.WARN, reason)
     if clocks.stepless >= timeout and clocks.progress.moved:
         reason = f"collectives go on, but there has been no step for {spell(clocks.stepless)} since step {sample.step}"
-        yield _Concern("stepless", Action.WARN, reason)
+        yield repeated("stepless", clocks.stepless, reason)
     if policy.timeout and (own := sample.shortest_timeout or sample.collective_timeout) and policy.timeout > own:
         reason = f"--timeout {spell(policy.timeout)} is longer than the job's own collective timeout of {spell(own)}"
         yield _Concern("limits", Action.WARN, f"{reason}: a hang will crash the job first")
 
 
-def _stop_in(clocks: Clocks, sample: Sample, policy: Policy) -> float | None:
-    if not clocks.stalled or not policy.stop_on_hang or sample.snoozed:
-        return None
-    left = []
-    if clocks.quiet:
-        left.append(quiet_limit(clocks, policy) - clocks.quiet)
-    if busy := _busy_for(clocks, policy):
-        left.append(busy_limit(clocks, policy, sample.collective_timeout) - busy)
-    return max(min(left), 0.0) if left else None
+def _outlook(clocks: Clocks, sample: Sample, policy: Policy, limit: Limit | None) -> str:
+    """With a stop planned, what moves it; without, why there is none."""
+    if not policy.stop_on_hang:
+        return "--on-hang report stops nothing"
+    if sample.snoozed:
+        return "it is snoozed"
+    if is_suspended(sample) or sample.output_blocked or any(map(is_in_debugger, sample.ranks)):
+        return "that time does not count"
+    if limit:
+        return limit.moved_by
+    if not clocks.stalled:
+        return "the job makes progress; --progress-regex with --busy-timeout would limit the time between steps"
+    return "the job may still be at work; --busy-timeout sets a limit" + " after start-up" * clocks.starting
 
 
 def _stall(clocks: Clocks, sample: Sample) -> str:

@@ -84,4 +84,5 @@ class Capture(Record, frozen=True):
     logs: tuple[LogText, ...] = ()
     missing: tuple[str, ...] = ()  # what could not be had, and why
     lost_hosts: tuple[str, ...] = ()  # nodes that stopped answering, and so have no capture
+    finished_ranks: tuple[int, ...] = ()  # whose script had come to its end without an exception
     earlier: "Capture | None" = None  # for a crash: the dump taken during the stall that it ended

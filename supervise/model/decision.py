@@ -1,7 +1,9 @@
 """What to do next, and why."""
 
+import signal
 from enum import Enum
 
+from supervise.errors import EXIT_SIGNAL_BASE
 from supervise.model.record import Record
 
 
@@ -22,6 +24,10 @@ class Ending(Record, frozen=True):
     hosts: tuple[str, ...] = ()  # the lost nodes
 
 
+def signal_ending(number: int) -> Ending:
+    return Ending(EndKind.SIGNALLED, EXIT_SIGNAL_BASE + number, f"supervise got {signal.Signals(number).name}")
+
+
 class Action(str, Enum):
     WATCH = "watch"
     WARN = "warn"
@@ -39,3 +45,4 @@ class Decision(Record, frozen=True):
     ending: Ending | None = None  # with END and REPORT
     proof: str = ""  # why the ranks can never meet
     number: int = 0  # of the decisions other than WATCH in this attempt; the same on every node
+    outlook: str = ""  # what moves the stop, or why none is planned

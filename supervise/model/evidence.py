@@ -147,6 +147,7 @@ class Evidence(Record, frozen=True):
     members: dict[str, tuple[int, ...]] = {}  # of groups, where known
     trigger: Trigger | None = None  # None for text
     proof: str = ""
+    finished_ranks: frozenset[int] = frozenset()  # whose script had come to its end without an exception
     driver_blocked: tuple[str, ...] = ()  # hosts whose GPU driver does not answer
     last_lines: tuple[Citation, ...] = ()  # of each source that had any text
     missing: tuple[str, ...] = ()

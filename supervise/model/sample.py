@@ -11,6 +11,8 @@ class Work(Record, frozen=True):
 
     cpu: float | None = None  # cores
     data: float | None = None  # bytes a second
+    counts: int = 0  # lines that count something up
+    side_counts: int = 0  # the same from a side thread, which may be a monitor's
 
 
 class Look(Record, frozen=True):
@@ -22,6 +24,12 @@ class Look(Record, frozen=True):
     still_for: float = 0.0  # seconds between the first and the last look that found it in this place
     records: Records | None = None  # the unfinished collectives, and the newest of each group
     records_still_for: float = 0.0
+    blocked: bool = False  # its stack shows that it cannot go on by itself
+    free_thread: bool = False  # another of its threads could still issue a collective
+    awaits_threads: bool = False  # its main thread has handed work to others
+    open_collectives: tuple[tuple[str, int], ...] = ()  # each group's oldest, with the group's size
+    timeout: float | None = None  # of the call that it waits in
+    timeout_in: float | None = None  # at the most, as of the last look
 
 
 class RankSample(Record, frozen=True):
@@ -37,6 +45,14 @@ class RankSample(Record, frozen=True):
     children: Work = Work()
     look: Look | None = None
     leaving: bool = False  # its interpreter is shutting down
+    in_driver: bool = False  # the kernel shows it asleep in the GPU driver
+
+
+class StopSignal(Record, frozen=True):
+    """One that supervise got, and has passed on."""
+
+    number: int
+    patience: float  # seconds without a sign of life after which the job is stopped
 
 
 class Sample(Record, frozen=True):
@@ -60,6 +76,8 @@ class Sample(Record, frozen=True):
     dump_requested: bool = False
     ending: Ending | None = None  # this node's own reason to end the attempt
     training: bool = False  # a training loop's counter has risen, though it may give no step
+    output_blocked: bool = False  # the job waits for the reader of its output
+    stop_signal: StopSignal | None = None
 
 
 class Sighting(Record, frozen=True):

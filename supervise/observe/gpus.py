@@ -64,6 +64,11 @@ class GpuWatch:
             self._helper.wait_for(lambda survey: _is_read_since(survey, asked), FRESH_WAIT_SECONDS)
         return self.read(processes)
 
+    @property
+    def pids(self) -> set[int]:
+        """The job's processes that the driver has listed on a GPU."""
+        return {pid for history in self._histories.values() for pid in history.own_pids}
+
     def describe(self) -> str:
         if not self._helper:
             return "no GPU driver"

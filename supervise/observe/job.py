@@ -3,8 +3,11 @@
 import os
 import socket
 import time
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
+
+from msgspec.structs import replace
 
 from supervise.config import Options
 from supervise.judge.looks import parting_look
@@ -12,14 +15,17 @@ from supervise.model.capture import Process, Role
 from supervise.model.sample import RankSample, Sample, Work
 from supervise.observe.files import FileWatch
 from supervise.observe.output import OutputWatch
+from supervise.observe.printers import Printer, Printers
 from supervise.observe.probes import Probes, Status
 from supervise.observe.roles import stated_world_size
 from supervise.observe.roster import Roster
 from supervise.observe.work import IDLE, Effort, WorkMeter, busiest
-from supervise.system.procfs import read_stat
+from supervise.parse.waiting import DRIVER_WAIT_CHANNEL
+from supervise.system.procfs import is_writing_output, read_stat, wait_channel
 from supervise.system.tree import job_tree
 
 _NO_EFFORT = Effort(IDLE, IDLE)
+_Counts = Counter[tuple[int | None, Printer]]
 
 
 class Observer:
@@ -37,7 +43,9 @@ class Observer:
         self._log = log
         self._files = FileWatch(options.heartbeat_file)
         self.meter = WorkMeter(time.monotonic())
+        self._printers = Printers()
         self._generation = 0
+        self._steps_before = 0  # this generation
         self._has_stepped = False
         self._bystanders: dict[int, Status] = {}
         self._bystander_moves = 0
@@ -50,7 +58,7 @@ class Observer:
         if wrapper and any(p.pid == wrapper.pid and p.role is Role.LAUNCHER for p in self.roster.processes):
             self.roster.generation += 1
         if self.roster.generation != self._generation:
-            self._generation = self.roster.generation
+            self._generation, self._steps_before = self.roster.generation, self.probes.steps_taken
             # The errors of ranks that have been replaced would be taken for their successors'.
             self.output.begin_generation(keep_tails=self.roster.cast.presumed)
 
@@ -59,8 +67,12 @@ class Observer:
             if not self.roster.processes:
                 self.refresh()
             rank = self._owner_of_shared_output()
-        self._log(rank, data)
-        self.output.feed(rank, data, after_gap)
+        self._feed(rank, data, after_gap)
+
+    def _feed(self, source: int | None, data: bytes, after_gap: bool) -> None:
+        self._log(source, data)
+        ranks = (rank for number, rank in self.roster.ranks.items() if source in (number, None))
+        self.output.feed(source, data, after_gap, self._printers.of([r.pid for r in ranks if self.roster.is_python(r)]))
 
     def take_notes(self) -> list[dict[str, Any]]:
         self.probes.poll()
@@ -68,21 +80,29 @@ class Observer:
         ranks = {rank.pid: number for number, rank in self.roster.ranks.items()} | self.probes.joined_as()
         return [note | {"rank": ranks.get(pid)} for pid, note in notes]
 
+    def finished_ranks(self) -> tuple[int, ...]:
+        self.probes.poll()
+        ranks = self.roster.ranks | self.roster.gone
+        if not ranks and self.probes.finished:  # it came and went between two samples
+            return (0,)
+        return tuple(number for number, rank in ranks.items() if rank.pid in self.probes.finished)
+
     def sample(self, stalled: bool) -> Sample:
         self.refresh()
         roster, now = self.roster, time.monotonic()
         for appended in self._files.read({number: rank.pid for number, rank in roster.ranks.items()}):
-            self._log(appended.rank, appended.data)
-            self.output.feed(*appended)
+            self._feed(*appended)
+        counts, self.output.stalled = self.output.take_counts(), stalled
         self.efforts = self.meter.measure(now, roster.processes, roster.stats, self.output.bytes_by_source, stalled)
         everyone = roster.ranks | roster.gone
         self.probes.forget_ended(but={rank.pid for rank in everyone.values()})
         work = self._work_by_owner()
-        ranks = tuple(self._rank_sample(number, everyone[number], work) for number in sorted(everyone))
+        ranks = tuple(self._rank_sample(number, everyone[number], work, counts) for number in sorted(everyone))
         statuses = [self._status(rank) for rank in everyone.values()]
         timeouts = [timeout for status in statuses for timeout in status.timeouts]
         skipped, self.output.skipped = self.output.skipped, False
-        self._has_stepped = self.output.step is not None or self.output.training
+        training = self.output.training or self.probes.steps_taken > self._steps_before + 1
+        self._has_stepped = self.output.step is not None or training
         own_signal = self._options.progress_regex or self._options.heartbeat_file
         return Sample(
             time=round(now, 1),  # or a millisecond's jitter would put a stop off by a whole tick
@@ -90,9 +110,9 @@ class Observer:
             generation=roster.generation,
             ranks=ranks,
             world_size=self._world_size(),
-            others=busiest(work.get(None, ())),
+            others=replace(busiest(work.get(None, ())), counts=self._shared_counts(counts, ranks)),
             step=max((status.step for status in statuses if status.step), default=self.output.step),
-            training=self.output.training,
+            training=training,
             advances=self.output.advances + self.probes.steps_taken + self._follow_bystanders(),
             output=self.output.new_lines,
             user_signal=self.output.user_matches + self._files.beats if own_signal else None,
@@ -100,7 +120,13 @@ class Observer:
             shortest_timeout=min(timeouts, default=None),
             blind=skipped or self._files.heartbeat_unknown,
             suspended=self._suspended(),
+            output_blocked=stalled and any(is_writing_output(rank.pid) for rank in roster.ranks.values()),
         )
+
+    def _shared_counts(self, counts: _Counts, ranks: tuple[RankSample, ...]) -> int:
+        """Lines that are no one rank's. A side thread's are left out, as nothing tells whose stack to ask."""
+        sources = {rank.rank for rank in ranks if not rank.gone}
+        return sum(n for (source, by), n in counts.items() if source not in sources and by is not Printer.SIDE_THREAD)
 
     def _owner_of_shared_output(self) -> int | None:
         """What comes through the job's first channel is a rank's if no launcher stands above that rank."""
@@ -123,24 +149,30 @@ class Observer:
             shares += [effort.reaped] if process.role is Role.RANK else effort
         return work
 
-    def _rank_sample(self, number: int, rank: Process, work: dict[int | None, list[Work]]) -> RankSample:
+    def _rank_sample(
+        self, number: int, rank: Process, work: dict[int | None, list[Work]], counts: _Counts
+    ) -> RankSample:
         status = self._status(rank)
         step = status.step or self.output.step_of(number)
         collectives = sum(status.counters.values()) if status.counters else None
         if number in self.roster.gone:
             look = parting_look(status.counters) if status.final else None
             return RankSample(number, rank.pid, self.host, "X", True, step=step, collectives=collectives, look=look)
+        state, own = self.roster.stats[rank.pid].state, self.efforts.get(rank.pid, _NO_EFFORT).own
         return RankSample(
             number,
             rank.pid,
             self.host,
-            self.roster.stats[rank.pid].state,
+            state,
             joined=rank.pid in self.roster.joined,
             step=step,
             collectives=collectives,
-            own=self.efforts.get(rank.pid, _NO_EFFORT).own,
-            children=busiest(work.get(number, ())),
+            own=replace(
+                own, counts=counts[number, Printer.MAIN_THREAD], side_counts=counts[number, Printer.SIDE_THREAD]
+            ),
+            children=replace(busiest(work.get(number, ())), counts=counts[number, Printer.OTHER_PROCESS]),
             leaving=status.final,
+            in_driver=state == "D" and bool(DRIVER_WAIT_CHANNEL.search(wait_channel(rank.pid))),
         )
 
     def _follow_bystanders(self) -> int:

@@ -2,10 +2,11 @@
 
 import re
 from collections import Counter
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from supervise.model.capture import LogText
 from supervise.model.sample import Sighting
+from supervise.observe.printers import Printer
 from supervise.parse import progress
 
 TAIL_BYTES = 128 << 10
@@ -18,9 +19,19 @@ _USER_LINE_END = 32 << 10
 _REMEMBERED = 512
 _DIGITS = re.compile(r"[\d\s]+")
 _MAX_SIGHTINGS = 2000
+_TIMES_TO_KNOW_A_PRINTER = 2
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
+
+
+class _Series(NamedTuple):
+    """One number of lines that look alike. A gauge falls as often as it rises; a count seldom does."""
+
+    last: int
+    highest: int
+    rises: int = 0
+    falls: int = 0
 
 
 class _Source:
@@ -33,6 +44,10 @@ class _Source:
         self.user_match: object = None
         self.step: int | None = None
         self.step_is_counted = False  # by a counter, which outranks a bar
+        self.step_is_main = False  # the main thread printed it, which outranks any other
+        self.loss: int | None = None
+        self.series: dict[str, _Series] = {}
+        self.printers: dict[str, tuple[Printer, int]] = {}  # by the look of a line: who else printed it, how often
 
 
 class OutputWatch:
@@ -42,6 +57,8 @@ class OutputWatch:
         self.advances = 0
         self.new_lines = 0
         self.user_matches = 0
+        self.stalled = False  # only then are lines searched for a sign of life
+        self._counts: Counter[tuple[int | None, Printer]] = Counter()
         self.skipped = False  # some output was never searched for the user's pattern
         self.step: int | None = None
         self.training = False
@@ -57,6 +74,11 @@ class OutputWatch:
         sightings, self._sightings = self._sightings, []
         return sightings
 
+    def take_counts(self) -> Counter[tuple[int | None, Printer]]:
+        """The lines that have counted something up without being progress, by source and printer."""
+        counts, self._counts = self._counts, Counter()
+        return counts
+
     def begin_generation(self, keep_tails: bool) -> None:
         self.step, self.training = None, False
         for key, old in self._sources.items():
@@ -70,7 +92,9 @@ class OutputWatch:
             if source.tail
         ]
 
-    def feed(self, rank: int | None, data: bytes, after_gap: bool = False) -> None:
+    def feed(
+        self, rank: int | None, data: bytes, after_gap: bool = False, printer: Printer = Printer.MAIN_THREAD
+    ) -> None:
         source = self._sources.get(rank) or self._sources.setdefault(rank, _Source())
         self.bytes_by_source[rank] += len(data)
         source.tail += data[-TAIL_BYTES:]
@@ -80,7 +104,7 @@ class OutputWatch:
             self._search(source, self._user_pattern, data[-_USER_PATTERN_BYTES:])
         if len(data) > 2 * _READ_BYTES:
             data = data[:_READ_BYTES] + _CUT + data[-_READ_BYTES:]
-        self._read(source, _CUT * after_gap + data)
+        self._read(rank, source, _CUT * after_gap + data, printer)
 
     def _search(self, source: _Source, pattern: re.Pattern[str], data: bytes) -> None:
         """With a group in the pattern its text must change; without, any matching line counts."""
@@ -90,7 +114,7 @@ class OutputWatch:
                 source.user_match = match.groups()
                 return
 
-    def _read(self, source: _Source, data: bytes) -> None:
+    def _read(self, rank: int | None, source: _Source, data: bytes, printer: Printer) -> None:
         lines = progress.split_lines(source.unfinished + data.decode(errors="replace"))
         source.unfinished = lines[-1]
         for index, line in enumerate(lines):
@@ -100,32 +124,66 @@ class OutputWatch:
             # An unfinished line may end in the middle of a number; a bar's count is closed by what follows it.
             finished = index < len(lines) - 1
             sightings = [bar] if bar else progress.read_counters(line) if finished else []
+            # Rich draws its bars on a thread of its own.
+            by = Printer.MAIN_THREAD if bar or not finished else _printer_of(source, line, printer)
+            advances = self.advances
             for sighting in sightings:
-                self._count(source, sighting, line)
+                self._count(source, sighting, line, by is Printer.MAIN_THREAD)
+            if self.stalled and finished and not bar and advances == self.advances:
+                self._seek_life(rank, source, line, by)
             text = repr(bar) if bar else progress.without_clocks(line)
             if text not in source.lines and (bar or not progress.is_keep_alive(line)):
                 self.new_lines += 1
                 _remember(source.lines, text, None)
 
-    def _count(self, source: _Source, sighting: Sighting, line: str) -> None:
+    def _seek_life(self, rank: int | None, source: _Source, line: str, printer: Printer) -> None:
+        for number in progress.read_numbers(line):
+            value, before = number.count, source.series.get(number.label) or _Series(number.count, number.count)
+            rises, falls = before.rises + (value > before.last), before.falls + (value < before.last)
+            _remember(source.series, number.label, _Series(value, max(value, before.highest), rises, falls))
+            if value > before.highest or (value > before.last and rises > 2 * falls + 1):
+                # A monitor counts without end: a thread that counts towards a total does the rank's work.
+                works = printer is Printer.SIDE_THREAD and number.total
+                self._counts[rank, Printer.MAIN_THREAD if works else printer] += 1
+
+    def _count(self, source: _Source, sighting: Sighting, line: str, by_main: bool) -> None:
         label, count = sighting.label, sighting.count
         # Lines of another look may repeat an old count ("last saved at step 10") without the job having moved.
-        key = (label, "" if sighting.bar else _DIGITS.sub("", line[:60])[:16])
+        key = (label, "" if sighting.bar else _look_of(line))
         before = source.latest.get(key, ())
         if count in before:
             return
         if before or count > source.highest.get(label, count):
-            self.advances += 1
+            self.advances += by_main
             self.training |= progress.speaks_of_training(line)
         # So may lines of one look, by turns: each rank's "alive at step N".
         _remember(source.latest, key, (count,) if sighting.bar else (count, *before[: _COUNTS_BY_TURNS - 1]))
         _remember(source.highest, label, max(count, source.highest.get(label, 0)))
-        if len(self._sightings) < _MAX_SIGHTINGS:
+        if by_main and len(self._sightings) < _MAX_SIGHTINGS:
             self._sightings.append(sighting)
+        if source.step_is_main and not by_main:
+            return
         counted = label == progress.STEP and not sighting.bar
         if counted or (sighting.bar and count and progress.is_training_bar(sighting) and not source.step_is_counted):
             self.step = source.step = count
-            source.step_is_counted = counted
+            source.step_is_counted, source.step_is_main = counted, by_main
+
+
+def _look_of(line: str) -> str:
+    return _DIGITS.sub("", line[:60])[:16]
+
+
+def _printer_of(source: _Source, line: str, printer: Printer) -> Printer:
+    """While the main thread prints too, a side thread's lines are known by their look."""
+    if printer is Printer.MAIN_THREAD and not source.printers:
+        return printer
+    if (loss := progress.read_loss(line)) not in (None, source.loss):  # a logger's thread passes on the steps
+        source.loss = loss
+        return Printer.MAIN_THREAD
+    known, times = source.printers.get(look := _look_of(line), (printer, 0))
+    if printer is not Printer.MAIN_THREAD:
+        _remember(source.printers, look, (printer, times + 1))
+    return known if times >= _TIMES_TO_KNOW_A_PRINTER else printer
 
 
 def _remember(memory: dict[Key, Value], key: Key, value: Value) -> None:

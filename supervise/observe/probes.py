@@ -1,13 +1,14 @@
 """The watchdog's end of the probes' connections."""
 
 import contextlib
+import json
 import os
 import selectors
 import socket
 import struct
 import time
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -27,6 +28,7 @@ class Identity(msgspec.Struct):
 class Status(msgspec.Struct):
     counters: dict[str, int] = {}
     step: int | None = None
+    updates: int = 0  # by its optimizers
     timeouts: tuple[float, ...] = ()
     final: bool = False  # sent as the rank exits
     raised: bool = False  # it exits with an uncaught exception
@@ -35,12 +37,22 @@ class Status(msgspec.Struct):
 class _Dumps(msgspec.Struct):
     dumps: list[bytes] = []
     members: dict[str, tuple[int, ...]] = {}
+    call_timeout: float | None = None
+
+
+class Wait(NamedTuple):
+    """What a rank that stands still knows of its wait."""
+
+    records: Records | None
+    call_timeout: float | None
 
 
 class _Message(msgspec.Struct):
     identity: Identity | None = None
     status: Status | None = None
     note: dict[str, Any] | None = None
+    question: dict[str, Any] | None = None
+    finished: bool = False
     stacks: Snapshot | None = None
     records: _Dumps | None = None
 
@@ -65,7 +77,9 @@ class Probes:
 
     def __init__(self, address: str, is_ours: Callable[[int], bool]) -> None:
         self.peers: dict[int, Peer] = {}
-        self.steps_taken = 0  # changes of the steps that frameworks report
+        self.steps_taken = 0  # changes of the steps and the updates that ranks report
+        self.finished: dict[int, None] = {}  # the pids whose script ended without an exception, oldest first
+        self._questions: list[tuple[int, dict[str, Any]]] = []
         self.on_connect: Callable[[socket.socket], None] = lambda _: None
         self._rank_died = False
         self._notes: list[tuple[int, dict[str, Any]]] = []
@@ -88,6 +102,15 @@ class Probes:
         notes, self._notes = self._notes, []
         return notes
 
+    def take_questions(self) -> list[tuple[int, dict[str, Any]]]:
+        questions, self._questions = self._questions, []
+        return questions
+
+    def answer(self, pid: int, question: dict[str, Any], answer: object) -> None:
+        if (peer := self.peers.get(pid)) and peer.connection:
+            with contextlib.suppress(OSError):
+                _send(peer.connection, {"to": question, "answer": answer})
+
     def take_death(self) -> bool:
         """Whether a rank has been killed or has raised since the last call."""
         died, self._rank_died = self._rank_died, False
@@ -95,6 +118,7 @@ class Probes:
 
     def forget_ended(self, but: Collection[int]) -> None:
         self.peers = {pid: peer for pid, peer in self.peers.items() if peer.connection or pid in but}
+        self.finished = dict.fromkeys([*(pid for pid in self.finished if pid in but), *list(self.finished)[-1:]])
 
     def poll(self, within: float = 0) -> None:
         for key, _ in self._selector.select(within):
@@ -104,20 +128,24 @@ class Probes:
                 self._read(*key.data)
 
     def stacks(self, pids: Collection[int], within: float) -> dict[int, Snapshot]:
-        return {pid: answer.stacks for pid, answer in self._ask(b"s", pids, within).items() if answer.stacks}
+        return {pid: answer.stacks for pid, answer in self._ask("stacks", pids, within).items() if answer.stacks}
 
     def records(
         self, pids: Collection[int], within: float, thin: Callable[[Records], Records] = lambda whole: whole
     ) -> dict[int, Records]:
+        return {pid: wait.records for pid, wait in self.waits(pids, within, thin).items() if wait.records}
+
+    def waits(self, pids: Collection[int], within: float, thin: Callable[[Records], Records]) -> dict[int, Wait]:
         """Each rank's thousands of entries are thinned before the next rank's are read, to keep our memory small."""
         from supervise.parse.recorder import read_records  # not needed until a stall
 
         found = {}
-        for pid, answer in self._ask(b"r", pids, within).items():
-            if answer.records and answer.records.dumps:
-                with contextlib.suppress(ValueError):
-                    entries = (entry for dump in answer.records.dumps for entry in read_records(dump).collectives)
-                    found[pid] = thin(Records(tuple(entries), answer.records.members))
+        for pid, answer in self._ask("records", pids, within).items():
+            told, records = answer.records or _Dumps(), None
+            with contextlib.suppress(ValueError):
+                entries = (entry for dump in told.dumps for entry in read_records(dump).collectives)
+                records = thin(Records(tuple(entries), told.members)) if told.dumps else None
+            found[pid] = Wait(records, told.call_timeout)
         return found
 
     def close(self) -> None:
@@ -126,14 +154,14 @@ class Probes:
         self._selector.close()
         self._listener.close()
 
-    def _ask(self, request: bytes, pids: Collection[int], within: float) -> dict[int, _Message]:
+    def _ask(self, request: str, pids: Collection[int], within: float) -> dict[int, _Message]:
         """A probe that cannot run (a held GIL, a stopped rank) is not asked or waited for again until it answers."""
         self.poll()
         asked = {}
         for pid in pids:
             if (peer := self.peers.get(pid)) and peer.connection and not peer.owed:
                 with contextlib.suppress(OSError):
-                    peer.connection.send(request, socket.MSG_NOSIGNAL)
+                    _send(peer.connection, {"request": request})
                     peer.answer, peer.owed, asked[pid] = None, True, peer
         deadline = time.monotonic() + within
         while any(peer.owed and peer.connection for peer in asked.values()) and time.monotonic() < deadline:
@@ -182,14 +210,19 @@ class Probes:
         if message.identity:
             peer.identity = message.identity
         elif message.status:
-            self.steps_taken += None not in (peer.status.step, message.status.step) and (
-                peer.status.step != message.status.step
+            old, new = peer.status, message.status
+            self.steps_taken += new.updates != old.updates or (
+                None not in (old.step, new.step) and old.step != new.step
             )
             risen = (group for group, n in message.status.counters.items() if n > peer.status.counters.get(group, 0))
             peer.counted_at |= dict.fromkeys(risen, time.monotonic())
             peer.status = message.status
         elif message.note is not None:
             self._notes.append((pid, message.note))
+        elif message.question is not None:
+            self._questions.append((pid, message.question))
+        elif message.finished:
+            self.finished[pid] = None
         else:
             peer.answer, peer.owed = message, False
 
@@ -198,3 +231,8 @@ class Probes:
             self._selector.unregister(peer.connection)
             peer.connection.close()
         peer.connection, peer.unread = None, bytearray()
+
+
+def _send(connection: socket.socket, message: object) -> None:
+    """With json, which can spell a path that is not UTF-8."""
+    connection.send(json.dumps(message).encode() + b"\n", socket.MSG_NOSIGNAL)

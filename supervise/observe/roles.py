@@ -10,10 +10,9 @@ from supervise.model.capture import Process, Role
 from supervise.observe.identity import Found
 from supervise.probe.launchers import is_launcher, program_of
 
-_TELEMETRY = re.compile(
-    r"(?!.*\.py$)(wandb(-core|-xpu|-service.*|_internal|_gpu_stats|\..*)?|gpu_stats|tensorboard(\..*)?|mlflow(\..*)?"
-    r"|nsys(-launcher|-tee)?|nvidia-smi|dcgmi|nvitop|py-spy)"
-)
+_TRACKERS = r"wandb(-core|-service.*|_internal|\..*)?|tensorboard(\..*)?|mlflow(\..*)?"
+_MONITORS = r"wandb-xpu|(wandb_)?gpu_stats|nsys(-launcher|-tee)?|nvidia-smi|dcgmi|nvitop|py-spy"
+_TELEMETRY = re.compile(rf"(?!.*\.py$)({_TRACKERS}|{_MONITORS})")
 _WORLD_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 
 
@@ -62,6 +61,12 @@ def assign_roles(found: Sequence[Found], settled: Mapping[int, Process]) -> Cast
 
 def stated_world_size(process: Process) -> int | None:
     return _first_number(process.environment, _WORLD_SIZES)
+
+
+def is_tracker(process: Process) -> bool:
+    """Telemetry that may upload the job's results, as a profiler or a GPU monitor does not."""
+    names = (process.name, program_of(process.command))
+    return process.role is Role.TELEMETRY and not any(re.fullmatch(_MONITORS, name) for name in names)
 
 
 def is_spawned(process: Process) -> bool:

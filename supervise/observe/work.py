@@ -7,11 +7,13 @@ from typing import NamedTuple
 
 from supervise.model.capture import Process, Role
 from supervise.model.sample import Work
+from supervise.observe.roles import is_tracker
 from supervise.observe.sockets import SocketMeter
 from supervise.probe.launchers import is_launcher
 from supervise.system import procfs
 
 IDLE = Work(0.0, 0.0)
+_TRACKER_READS = 2e6  # bytes a second
 
 
 class _Totals(NamedTuple):
@@ -64,6 +66,7 @@ class WorkMeter:
         # Once it has ranks, a launcher's polling, log copying and key-value store are not the job's work.
         launched = any(process.role is Role.RANK for process in processes)
         workers = [p for p in processes if p.role is not Role.TELEMETRY and not (launched and is_launcher(p.command))]
+        workers += [process for process in processes if stalled and is_tracker(process)]
         if not stalled:
             self._sockets.pause()
         over_tcp = self._sockets.moved(process.pid for process in workers) if stalled else {}
@@ -78,6 +81,11 @@ class WorkMeter:
             key = (process.pid, process.started)
             old, new = before.get(key, _Totals()), _read_totals(stats[process.pid], stalled)
             self._totals[key] = new
+            if process.role is Role.TELEMETRY:
+                moved = (_moved(old, new) or 0) if key in before else 0
+                upload = _upload(moved, over_tcp.get(process.pid, 0), log_text.total(), elapsed)
+                efforts[process.pid] = Effort(Work(0.0, upload), IDLE)
+                continue
             cpu = max(new.cpu - old.cpu - telemetry_cpu[process.pid], 0)
             if (cpu or process.role is Role.RANK) and old.scheduling and new.scheduling:
                 # On a crowded machine a working process spends most of its time queueing for a core.
@@ -100,6 +108,11 @@ class WorkMeter:
                     self._thread_totals[thread] = total
                     used[pid] += total - before.get(thread, total)
         return used
+
+
+def _upload(moved: int, over_tcp: int, log_text: int, elapsed: float) -> int:
+    """A tracker also passes the job's logs on, and reads /proc for its charts, which moves far less than a file."""
+    return round(max(over_tcp + (moved if moved / elapsed >= _TRACKER_READS else 0) - 4 * log_text, 0) / elapsed)
 
 
 def _read_totals(stat: procfs.Stat, stalled: bool) -> _Totals:

@@ -1,6 +1,7 @@
 """Step counters and progress bars in a job's output, and the chatter that only looks like them."""
 
 import re
+from collections.abc import Iterator
 
 from supervise.model.sample import Sighting
 
@@ -36,6 +37,9 @@ _BRACKETED = re.compile(r"\[ {0,9}(\d{1,12}) {0,9}/ {0,9}(\d{1,12})(?:\]| \()")
 _CLOCKS = re.compile(
     r"\d{1,4}[-/:]\d\d[-/:]\d{1,4}([.,]\d{1,9})?|\d{10,13}(\.\d{1,9})?|\d[\d.]{0,12} ?(ms|s|sec\w*|m|min\w*)\b"
 )
+_NUMBER = re.compile(r"(?<![\d.:])(\d{1,3}(?:,\d{3})+|\d{1,12})(?!\d|:\d)(\s{0,3}(?:/|of|out of)\s{0,3}\d)?")
+_TIME_WORD = re.compile(r"\b(elapsed|(up)?time(stamp)?|waited|since|for|age|idle|pid|port)\W{0,4}$")
+_MOST_NUMBERS = 8
 _SCALE = {"": 1, "k": 10**3, "M": 10**6, "G": 10**9, "T": 10**12, "P": 10**15}
 _LABELS = {"iter": STEP, "iteration": STEP, "update": STEP}
 
@@ -97,9 +101,28 @@ def read_counters(line: str) -> list[Sighting]:
             sightings.append(Sighting(round(float(f"{count}{fraction}") * 10**6), None, "millionths of an epoch"))
     if "[" in line and not any(sighting.total for sighting in sightings) and (found := _BRACKETED.search(line)):
         sightings += [] if _may_count_failures(line) else [Sighting(int(found[1]), int(found[2]), "item")]
-    if not sightings and (loss := _LOSS.search(line.lower())):  # a new loss is a new step, whatever that is called
-        sightings.append(Sighting(int(loss[1] + loss[2]), None, "loss"))
+    if not sightings and (loss := read_loss(line)) is not None:  # a new loss is a new step, whatever that is called
+        sightings.append(Sighting(loss, None, "loss"))
     return sightings
+
+
+def read_loss(line: str) -> int | None:
+    """Its digits."""
+    loss = _LOSS.search(line.lower())
+    return int(loss[1] + loss[2]) if loss else None
+
+
+def read_numbers(line: str) -> Iterator[Sighting]:
+    """Whole numbers that may count work, each labelled by the text before it. `total` only says that one follows."""
+    if is_keep_alive(line):
+        return
+    text = without_clocks(line).lower()
+    for place, number in zip(range(_MOST_NUMBERS), _NUMBER.finditer(text), strict=False):
+        before = text[: number.start()]
+        counts_failures = _FAILURE.search(before if number[2] else text)
+        if not counts_failures and not _TIME_WORD.search(before):
+            label = f"{place} {re.sub(r'[^a-z]+', '', before)[-16:]}"
+            yield Sighting(int(number[1].replace(",", "")), 1 if number[2] else None, label)
 
 
 def speaks_of_training(line: str) -> bool:

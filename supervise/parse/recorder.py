@@ -89,7 +89,7 @@ def _close_batches(collectives: list[Collective]) -> tuple[Collective, ...]:
     """Operations inside an NCCL batch stay "scheduled" for ever; only its closing `coalesced` entry counts."""
     kept: list[Collective] = []
     for entry in collectives:
-        if entry.operation == "coalesced":
+        if entry.operation.endswith("coalesced"):  # an uneven all_gather is closed by ALLGATHER_coalesced
             batch: list[Collective] = []
             while kept and _in_batch(kept[-1], entry):
                 batch.append(kept.pop())
@@ -101,7 +101,7 @@ def _close_batches(collectives: list[Collective]) -> tuple[Collective, ...]:
 
 def _in_batch(part: Collective, closing: Collective) -> bool:
     same_place = (part.backend, part.group) == (closing.backend, closing.group)
-    if not same_place or part.finished or part.operation == "coalesced":
+    if not same_place or part.finished or part.operation.endswith("coalesced"):
         return False
     return part.point_to_point or (part.sequence == closing.sequence and not closing.point_to_point)
 

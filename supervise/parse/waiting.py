@@ -21,13 +21,27 @@ _DISTRIBUTED_FILE = re.compile(
 )
 _DEVICE_FILES = ("torch/cuda/__init__.py", "torch/cuda/streams.py", "torch/accelerator/__init__.py")
 _DEBUGGER_FILE = re.compile(r"(^|/)(pdb|bdb)\.py$|/(ipdb|pudb|remote_pdb|web_pdb)\b")
+DRIVER_WAIT_CHANNEL = re.compile(r"^(?:nv|os_acquire|uvm|rm_)")
 _DEBUGGER_PAUSES = frozenset(("interaction", "_cmdloop", "do_wait_suspend", "_do_wait_suspend"))
 _TELEMETRY_FILE = re.compile(r"/(wandb|tensorboard|tensorboardX|mlflow|comet_ml|neptune|clearml|sentry_sdk)/")
+# Threads that libraries keep, which never call a collective; and a pool's thread that has no task.
+_SERVICE_THREAD = re.compile(
+    r"(tqdm/_monitor|_utils/pin_memory|rich/live|multiprocessing/resource_sharer)\.py:|queues\.py:_feed$"
+    r"|logging/handlers\.py:_monitor$|multiprocessing/pool\.py:_handle_(workers|tasks)$|subproc_pool\.py:_read_thread$"
+)
+_IDLE_POOL_THREAD = re.compile(r"futures/thread\.py:_worker$|multiprocessing/pool\.py:worker$")
+_AWAITS_THREADS = re.compile(
+    r"(futures/_base|multiprocessing/pool|(^|/)queue|asyncio/base_events)\.py:|threading\.py:(join|_shutdown)$"
+)
 _COMPILER_FILE = re.compile(r"/(torch/(_inductor|_dynamo)/(?!eval_frame|output_code|utils)|triton/compiler/)")
 
 
 def _name(frame: Frame) -> str:
     return frame.function.rpartition(".")[2]
+
+
+def _spell(frame: Frame) -> str:
+    return f"{frame.file}:{_name(frame)}"
 
 
 def is_probe_frame(frame: Frame) -> bool:
@@ -70,6 +84,26 @@ def in_collective(snapshot: Snapshot) -> bool:
 def waits_for_peers(snapshot: Snapshot) -> bool:
     kinds = (_COLLECTIVE, _POINT_TO_POINT, _RENDEZVOUS)
     return any(kind.match(name) for name in _distributed_calls(snapshot) for kind in kinds)
+
+
+def has_free_thread(snapshot: Snapshot) -> bool:
+    """A thread beside those that train, which could still issue a collective: a save in the background, a timer."""
+    training = training_threads(snapshot)
+    training = training if in_backward(snapshot) else training[:1]
+    return any(_is_free(thread) for thread in snapshot if thread.frames and thread not in training)
+
+
+def _is_free(thread: Thread) -> bool:
+    innermost = thread.frames[0]
+    if _DISTRIBUTED_FILE.search(innermost.file) and _COLLECTIVE.match(_name(innermost)):
+        return False
+    serves = _IDLE_POOL_THREAD.search(_spell(innermost)) or any(map(_SERVICE_THREAD.search, map(_spell, thread.frames)))
+    return not serves and not is_telemetry(thread)
+
+
+def awaits_threads(snapshot: Snapshot) -> bool:
+    main = training_threads(snapshot)[:1]
+    return any(_AWAITS_THREADS.search(_spell(frame)) for thread in main for frame in thread.frames[:5])
 
 
 def in_backward(snapshot: Snapshot) -> bool:

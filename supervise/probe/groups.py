@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import contextlib
 import sys
-from typing import Any
+from typing import Any, Iterable
 
 
 def counters(c10d: Any) -> dict[str, int]:
@@ -28,6 +28,21 @@ def timeouts(c10d: Any) -> list[float]:
         with contextlib.suppress(Exception):
             found += [group._get_backend(device).options._timeout.total_seconds() for device in group._device_types]
     return sorted(set(found))
+
+
+def call_timeout(c10d: Any, innermost_frames: Iterable[Any]) -> float | None:
+    """Of the torch.distributed calls that threads stand in, the longest. NCCL's are known only from its records."""
+    found = []
+    for frame in innermost_frames:
+        if frame.f_code.co_filename != c10d.__file__:
+            continue
+        arguments = frame.f_locals
+        own, group = arguments.get("timeout"), arguments.get("group") or c10d.GroupMember.WORLD
+        if own is not None and (frame.f_code.co_name.endswith("barrier") or arguments.get("backend") == "gloo"):
+            found.append(own.total_seconds())
+        elif "group" in arguments and c10d.get_backend(group) == "gloo":
+            found.append(group._get_backend(group._device_types[0]).options._timeout.total_seconds())
+    return max(found, default=None)
 
 
 def recorder_dumps(c10d: Any) -> list[str]:

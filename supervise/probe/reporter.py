@@ -5,7 +5,9 @@ from __future__ import annotations
 import _thread
 import atexit
 import contextlib
+import gc
 import json
+import queue
 import select
 import signal
 import socket
@@ -37,6 +39,10 @@ class Reporter:
         self._c10d: Any = None
         self._read_step: Callable[[], int | None] | None = None
         self._status: dict[str, Any] = {}
+        self._unread = b""
+        self._asking = _thread.allocate_lock()
+        self._answers: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
+        self.updates = 0  # by the job's optimizers
         self._closing = False
         self._running.acquire()
         # Not a threading.Thread: scripts that join every thread they can list would wait for it for ever.
@@ -53,12 +59,29 @@ class Reporter:
         self._read_step = read_step
 
     def send(self, message: dict[str, Any]) -> None:
+        self.send_encoded(json.dumps(message).encode() + b"\n")
+
+    def send_encoded(self, line: bytes) -> None:
         if len(self._unsent) < _MAX_UNSENT_MESSAGES:
-            self._unsent.append(json.dumps(message).encode() + b"\n")
+            self._unsent.append(line)
         self._flush()
+
+    def ask(self, question: dict[str, Any], patience: float) -> dict[str, Any]:
+        """The watchdog's answer; empty if it gives none. It gives none when it is about to stop the job."""
+        with self._asking, contextlib.suppress(queue.Empty):
+            if self._running.locked():
+                self.send({"question": question})
+                deadline = time.monotonic() + patience
+                while (answer := self._answers.get(timeout=max(deadline - time.monotonic(), 0))).get(
+                    "to", question
+                ) != question:
+                    pass  # one that came too late
+                return dict(answer.get("answer", {}))
+        return {}
 
     def report(self, final: bool = False) -> None:
         status: dict[str, Any] = {**self._status, "final": final, "raised": final and hasattr(sys, "last_value")}
+        status["updates"] = self.updates
         with contextlib.suppress(Exception):
             known = status.get("counters", {})
             status["counters"] = {**known, **groups.counters(self._c10d)}
@@ -84,7 +107,7 @@ class Reporter:
             while not self._closing:
                 poller.register(self._socket, select.POLLIN | (select.POLLOUT if self._unsent else 0))
                 ready = poller.poll(_milliseconds_to_the_second())
-                if ready and ready[0][1] != select.POLLOUT and not self._answer(self._socket.recv(64)):
+                if ready and ready[0][1] != select.POLLOUT and not self._read(self._socket.recv(1 << 16)):
                     break
                 self.report()
                 self._flush()
@@ -92,16 +115,26 @@ class Reporter:
             pass
         finally:
             self._running.release()
+            self._answers.put({})
 
-    def _answer(self, requests: bytes) -> bool:
-        if b"s" in requests:
-            self.send({"stacks": _own_stacks()})
-        if b"r" in requests:
-            records: dict[str, Any] = {}
-            with contextlib.suppress(Exception):
-                records = {"dumps": groups.recorder_dumps(self._c10d), "members": groups.members(self._c10d)}
-            self.send({"records": records})
-        return bool(requests)
+    def _read(self, data: bytes) -> bool:
+        *lines, self._unread = (self._unread + data).split(b"\n")
+        for message in map(json.loads, lines):
+            if "answer" in message:
+                self._answers.put(message)
+            elif message["request"] == "stacks":
+                self.send({"stacks": _own_stacks()})
+            elif message["request"] == "records":
+                self.send({"records": self._records()})
+        return bool(data)
+
+    def _records(self) -> dict[str, Any]:
+        records: dict[str, Any] = {}
+        with contextlib.suppress(Exception):
+            records["call_timeout"] = groups.call_timeout(self._c10d, _frames_by_thread().values())
+        with contextlib.suppress(Exception):
+            records.update(dumps=groups.recorder_dumps(self._c10d), members=groups.members(self._c10d))
+        return records
 
     def _flush(self) -> None:
         if not self._sending.acquire(False):
@@ -135,12 +168,23 @@ def _milliseconds_to_the_second() -> int:
     return 1000 - int(time.monotonic() * 1000) % 1000
 
 
+def _frames_by_thread() -> dict[int, Any]:
+    """Python 3.11 can deadlock if it collects garbage inside this call."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return sys._current_frames()
+    finally:
+        if collecting:
+            gc.enable()
+
+
 def _own_stacks() -> list[dict[str, Any]]:
     """For when py-spy is not allowed in. Laid out as the watchdog's Thread records."""
     threading = sys.modules.get("threading")
     known = {thread.ident: thread for thread in threading.enumerate()} if threading else {}
     threads = []
-    for ident, innermost in sys._current_frames().items():
+    for ident, innermost in _frames_by_thread().items():
         frames = []
         frame: Any = innermost
         while frame is not None and ident != _thread.get_ident():

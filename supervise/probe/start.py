@@ -7,6 +7,7 @@ import sys
 
 from .imports import AfterImport
 from .launchers import is_launcher
+from .streams import Streams
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -23,11 +24,17 @@ _PR_SET_PTRACER = 0x59616D61
 
 def start() -> None:
     with open("/proc/self/cmdline", "rb") as file:
-        if is_launcher([os.fsdecode(word) for word in file.read().split(b"\0")]):
-            return
+        command = [os.fsdecode(word) for word in file.read().split(b"\0")[:-1]]
     address, _, watchdog = os.environ["SUPERVISE_PROBE"].partition(":")
-    probe = Probe(address)
-    hooks: dict[str, Callable[[Any], None]] = {"torch.distributed.distributed_c10d": probe.follow_process_groups}
+    streams = Streams(address)
+    streams.install(command)
+    if is_launcher(command):
+        return
+    probe = Probe(address, streams)
+    hooks: dict[str, Callable[[Any], None]] = {
+        "torch.distributed.distributed_c10d": probe.follow_process_groups,
+        "torch.optim.optimizer": probe.count_updates,
+    }
     sys.meta_path.insert(0, AfterImport(hooks))
 
     from .frameworks import HOOKS
@@ -39,9 +46,11 @@ def start() -> None:
 
 
 class Probe:
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, streams: Streams) -> None:
         self._address = address
+        self._streams = streams
         self._reporter: Reporter | None = None
+        self._has_called = False  # the watchdog, which may be gone
         self._output_rank: int | None = None
         self._below_a_rank = os.environ.get(_OWNER) == _JOINED
         os.register_at_fork(after_in_child=self._forget_parent)
@@ -57,6 +66,22 @@ class Probe:
     def note(self, note: dict[str, Any]) -> None:
         self._report(lambda reporter: reporter.send({"note": note}))
 
+    def ask(self, question: dict[str, Any], patience: float) -> dict[str, Any]:
+        answer: dict[str, Any] = {}
+        self._report(lambda reporter: answer.update(reporter.ask(question, patience)))
+        return answer
+
+    def count_updates(self, optimizer: Any) -> None:
+        """Progress that needs neither a log line nor a collective."""
+        torch, before_2_3 = optimizer.torch, getattr(optimizer, "is_compiling", None)
+
+        def count(*_: Any) -> None:
+            # Traced into a compiled step, a counter would have it compiled anew each time.
+            if not (before_2_3 or torch.compiler.is_compiling)():
+                self._report(_count_update)
+
+        optimizer.register_optimizer_step_post_hook(count)
+
     def watch_step(self, read_step: Callable[[], int | None]) -> None:
         self._report(lambda reporter: reporter.watch_step(read_step))
 
@@ -70,11 +95,42 @@ class Probe:
         # Now or never: a handler put in later would displace those of libraries, such as a JVM's.
         if not faulthandler.is_enabled():
             faulthandler.enable(2)
+        self._tell_of_finish()
         if rank or local_rank:
             os.environ[_OWNER] = claim
             number = rank or (local_rank if os.environ.get("NODE_RANK", "0") == "0" else "")
             if number.isdigit():
                 self._separate_output(int(number))
+
+    def _tell_of_finish(self) -> None:
+        """Python joins the script's threads just before the exit hooks, in which a finished job may still abort."""
+        import threading
+
+        pid, join_threads = os.getpid(), threading._shutdown  # type: ignore[attr-defined]
+
+        def join_and_tell() -> None:
+            join_threads()
+            if os.getpid() == pid and not hasattr(sys, "last_value"):
+                self._send_once(b'{"finished":true}\n')
+
+        threading._shutdown = join_and_tell  # type: ignore[attr-defined]
+
+    def _send_once(self, message: bytes) -> None:
+        """Without starting a reporter, whose thread and imports most Pythons never need."""
+        try:
+            if self._reporter:
+                self._reporter.send_encoded(message)
+                return
+            import _socket
+
+            watchdog = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM | _socket.SOCK_NONBLOCK)
+            try:
+                watchdog.connect(f"\0{self._address}-probe")
+                watchdog.send(message, _socket.MSG_NOSIGNAL)
+            finally:
+                watchdog.close()
+        except Exception:  # the job matters more than the probe
+            pass
 
     def follow_process_groups(self, c10d: Any) -> None:
         """Hook the one short function that both joining and leaving call: no frame of ours shows in a hang."""
@@ -100,26 +156,30 @@ class Probe:
             self._separate_output(rank)
 
     def _separate_output(self, rank: int) -> None:
-        from .output import take_own_channels
-
         self._output_rank = rank
-        take_own_channels(self._address, rank)
+        self._streams.take_own_channels(rank)
 
     def _report(self, use: Callable[[Reporter], None]) -> None:
         try:
-            if self._reporter is None:
+            if not self._has_called:
+                self._has_called = True
                 from .reporter import Reporter
 
                 self._reporter = Reporter(self._address)
-            use(self._reporter)
+            if self._reporter:
+                use(self._reporter)
         except Exception:  # the job matters more than the probe
             pass
 
     def _forget_parent(self) -> None:
         self._below_a_rank = os.environ.get(_OWNER) == _JOINED
-        reporter, self._reporter = self._reporter, None
+        reporter, self._reporter, self._has_called = self._reporter, None, False
         if reporter:
             reporter.abandon()
+
+
+def _count_update(reporter: Reporter) -> None:
+    reporter.updates += 1
 
 
 def _allow_tracing(watchdog: int) -> None:

@@ -1,6 +1,7 @@
 """Makes a run directory, and tells whether a live supervisor holds one."""
 
 import contextlib
+import errno
 import fcntl
 import itertools
 import os
@@ -34,23 +35,25 @@ def status_period(ranks: int) -> float:
     return min(max(STATUS_PERIOD, ranks / 1000), _LONGEST_STATUS_PERIOD)
 
 
-def claim(wanted: str | None, node: int) -> tuple[Path, int]:
-    """The directory, and a descriptor that holds it until it is closed."""
-    below = f"node-{node}" if node else ""
+def claim(wanted: str | None, node: int, folder: Path = Path()) -> tuple[Path, int]:
+    """The directory, and a descriptor that holds it until it is closed. Raises OSError if it cannot be written."""
+    own = f"node-{node}" if node else ""
+    path = _make(Path(os.path.abspath(folder / wanted)), own) if wanted else _make_new(folder, own)
+    lock = files.open_private(path / layout.LOCK, os.O_RDWR)
     try:
-        path = _make(Path(os.path.abspath(wanted)), below) if wanted else _make_new(below)
-        lock = files.open_private(path / layout.LOCK, os.O_RDWR)
-        try:
-            _take(path, lock)
-        except BaseException:
-            os.close(lock)
-            raise
-    except OSError as error:
-        raise SuperviseError(
-            f"The run directory {wanted or layout.RUNS} cannot be made or written: {error.strerror}.",
-            "Give --run-dir a folder that you can write to.",
-        ) from None
+        _take(path, lock)
+    except BaseException:
+        os.close(lock)
+        raise
     return path, lock
+
+
+def make_private(folder: Path) -> Path:
+    """In a folder that all may write to, a stranger could have made it first."""
+    folder.mkdir(0o700, exist_ok=True)
+    if folder.lstat().st_uid != os.geteuid() or folder.is_symlink():
+        raise PermissionError(errno.EACCES, "it belongs to another user", str(folder))
+    return folder
 
 
 def release(lock: int) -> None:
@@ -85,11 +88,11 @@ def _make(top: Path, below: str) -> Path:
     return top / below
 
 
-def _make_new(below: str) -> Path:
+def _make_new(folder: Path, below: str) -> Path:
     """Nodes that share a filesystem and start in the same minute come to the same folder."""
     name = time.strftime("%m%d-%H%M")
     for count in itertools.count(1):
-        top = Path(layout.RUNS, name if count == 1 else f"{name}-{count}").absolute()
+        top = Path(folder, layout.RUNS, name if count == 1 else f"{name}-{count}").absolute()
         if not os.path.lexists(top / below / layout.LOCK):
             path = _make(top, below)
             with contextlib.suppress(FileExistsError):

@@ -30,6 +30,12 @@ SERIES_CAP = 8 * MIB
 FOLDER_CAPS = {"attempt": (200, 2048 * MIB), "dump": (50, 512 * MIB), "incident": (200, 2048 * MIB)}
 
 
+def fallback_folders() -> list[Path]:
+    """Where runs go when the working folder cannot be written."""
+    places = dict.fromkeys(filter(None, (os.environ.get("TMPDIR"), "/tmp", "/dev/shm")))
+    return [Path(place, f"supervise-{os.geteuid()}") for place in places]
+
+
 def older(path: Path) -> Path:
     return path.with_name(path.name + ".1")
 

@@ -32,15 +32,20 @@ _POINTS_AT_FULL_RATE = 300  # then they thin out, to one a minute
 
 
 class RunDirectory:
-    def __init__(self, options: Options, topology: Topology, say: Callable[[str], None]) -> None:
+    def __init__(
+        self, options: Options, topology: Topology, say: Callable[[str], None], default: str | None = None
+    ) -> None:
+        """`default` is the platform's name for it, if the user gave none."""
         self.node = topology.node_rank
+        self.path, self._lock = _claim(options.run_dir, default, self.node, say)
         try:
-            call_within(OPEN_WITHIN, lambda: self._open(options.run_dir, say))
-        except TimeoutError:
-            raise SuperviseError(
-                f"The run directory {options.run_dir or layout.RUNS} did not answer in {OPEN_WITHIN:.0f}s.",
-                "Check its filesystem, or give --run-dir a folder on a local disk.",
-            ) from None
+            self.earlier = _read_earlier(self.path, say)
+        except SuperviseError:
+            claim.release(self._lock)
+            raise
+        self._numbers = {kind: max(layout.numbered(self.path, kind), default=0) for kind in ("dump", "incident")}
+        if self.earlier:
+            self._numbers["incident"] = max(self._numbers["incident"], len(self.earlier.incidents))
         self._logs = LogFiles(self.path, lambda: self._prune("attempt"))
         self.writer = Writer(self.path, self._logs.append, say)
         self.writer.repeat(self._logs.write_overdue)
@@ -54,17 +59,6 @@ class RunDirectory:
         self._points: list[Point] = []
         self._closed = False
         self.writer.submit(lambda: files.make_reserve(self.path), urgent=False)
-
-    def _open(self, wanted: str | None, say: Callable[[str], None]) -> None:
-        self.path, self._lock = claim.claim(wanted, self.node)
-        try:
-            self.earlier = _read_earlier(self.path, say)
-        except SuperviseError:
-            claim.release(self._lock)
-            raise
-        self._numbers = {kind: max(layout.numbered(self.path, kind), default=0) for kind in ("dump", "incident")}
-        if self.earlier:
-            self._numbers["incident"] = max(self._numbers["incident"], len(self.earlier.incidents))
 
     def log(self, attempt: int, rank: int | None, data: bytes) -> None:
         self.writer.stream(f"attempt-{attempt}/{'launcher' if rank is None else f'rank-{rank}'}.log", data)
@@ -165,6 +159,24 @@ class RunDirectory:
     def _prune(self, kind: str) -> None:
         if removed := files.prune(self.path, kind):
             self._write_event("pruned", time.time(), {"folders": removed})
+
+
+def _claim(given: str | None, default: str | None, node: int, say: Callable[[str], None]) -> tuple[Path, int]:
+    """A folder that the user did not ask for is no reason to keep the job from running."""
+    wanted = given or default
+    try:
+        return call_within(OPEN_WITHIN, lambda: claim.claim(wanted, node))
+    except OSError as error:
+        problem = f"The run directory {wanted or layout.RUNS} cannot be made or written: {error.strerror or error}."
+    if given:
+        raise SuperviseError(problem, "Give --run-dir a folder that you can write to.")
+    for folder in layout.fallback_folders():
+        with contextlib.suppress(OSError):
+            path, lock = claim.claim(default, node, claim.make_private(folder))
+            say(f"{problem} Using {path}; --run-dir names another place.")
+            return path, lock
+    say(f"{problem} Nor can a temporary folder. The job is watched, but no records are kept; see --run-dir.")
+    return Path(os.devnull, layout.RUNS), os.open(os.devnull, os.O_RDWR)
 
 
 def _mean(readings: Sequence[float | None]) -> float | None:

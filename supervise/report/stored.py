@@ -31,6 +31,8 @@ def find_run(given: str | None, live_first: bool = False) -> Path:
             if _is_run(folder) and (folder is start or given and _is_part(start.resolve().relative_to(folder))):
                 return folder
         runs = list(_runs_in(start / layout.RUNS)) or list(_runs_in(start))
+        if not runs and not given and not os.access(start, os.W_OK):
+            runs = [run for folder in layout.fallback_folders() for run in _runs_in(folder / layout.RUNS)]
     except PermissionError as error:
         raise SuperviseError(
             f"{error.filename} cannot be read.",

@@ -8,24 +8,24 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from supervise.capture import nccl, nsys
+from supervise.capture import nccl
 from supervise.cluster.pace import TICK
 from supervise.judge.life import is_in_debugger
-from supervise.model.capture import Process
-from supervise.model.decision import Action, Decision, Ending, EndKind
+from supervise.model.decision import Action, Decision, Ending, EndKind, signal_ending
 from supervise.model.sample import Sample
 from supervise.observe.job import Observer
 from supervise.observe.reach import out_of_reach
 from supervise.parse.nsys import find_nsys
 from supervise.runtime.environment import job_environment
 from supervise.runtime.incident import Investigator, recorder_folder
-from supervise.runtime.job import signal_ending
 from supervise.runtime.leftovers import Leftovers
 from supervise.runtime.looks import Lookout
 from supervise.runtime.parts import Parts
+from supervise.runtime.profiles import Profiles
 from supervise.runtime.resume import Handover
 from supervise.runtime.standby import Standby
 from supervise.runtime.stop import Stop
+from supervise.runtime.wind_down import WindDown
 from supervise.system.beat import next_sample
 from supervise.system.wire import Signalled
 
@@ -53,8 +53,9 @@ class Attempt:
         self._investigator = Investigator(parts, self._observer, self._lookout)
         self._sample = Sample(time.monotonic())
         self._ending: Ending | None = None  # this node's own
-        self._profilers: dict[int, Process] = {}
-        self._leftovers = Leftovers(self._observer.roster, parts.say)
+        self._profiles = Profiles(parts)
+        self._wind_down = WindDown(parts, self._observer.roster, self._profiles)
+        self._leftovers = Leftovers(self._observer.roster, job.guardian, parts.say)
         self._warnings: set[str] = set()
         job.is_theirs = self._is_no_stop
 
@@ -63,11 +64,11 @@ class Attempt:
         decision = self._watch(Standby(self._parts, environment))
         ending = decision.ending
         assert ending is not None
-        stop = Stop(self._parts, self._observer, ending, self._profilers.values())
+        stop = Stop(self._parts, self._observer, ending, self._profiles, self._wind_down)
         if ending.kind in _INCIDENTS:
             self._investigator.open_incident(self._sample, decision)
         still_held = stop.carry_out(self._investigator.captures)
-        self._investigator.close_incident(ending, stop.profiles)
+        self._investigator.close_incident(ending, self._profiles.reports)
         self._parts.history.end_attempt(ending)
         return Outcome(ending, still_held)
 
@@ -96,15 +97,23 @@ class Attempt:
             parts.outlets.publish(parts.history.run, whole, decision)
             standby.follow(decision)
             match decision.action:
-                case Action.END:
+                case Action.END if self._may_stop(decision):
                     return decision
                 case Action.WARN:
-                    parts.tell(f"{decision.reason}.")
-                    parts.record("warning", decision.reason)
+                    self._investigator.warn(decision)
                 case Action.DUMP:
                     self._investigator.dump(self._sample, decision)
                 case Action.REPORT:
                     self._investigator.open_incident(self._sample, decision)
+
+    def _may_stop(self, decision: Decision) -> bool:
+        """Another node's job may have left on a signal while this one's still saves, or has yet to be told."""
+        wind_down = self._wind_down
+        if decision.ending is None or decision.ending.kind is not EndKind.SIGNALLED:
+            return True
+        if wind_down.signal is None:
+            wind_down.pass_on(signal.SIGTERM)
+        return self._parts.platform.topology.nnodes == 1 or wind_down.job_has_left or wind_down.lifeless
 
     def _wait_for_tick(self, standby: Standby) -> None:
         """Cut short by anything that ends the attempt."""
@@ -112,20 +121,24 @@ class Attempt:
         just_exited = job.exit_code is not None and not self._leftovers.lasting
         soon = self._ending or just_exited
         deadline = time.monotonic() + _QUICK_TICK if soon else next_sample(self._sample.time, TICK)
-        before = self._ending, job.exit_code
+        before = self._ending, job.exit_code, job.stop_signal, job.hurried
         while True:
+            self._wind_down.pass_signals_on()
             self._ending = self._ending or self._urgent_ending()
             if self._observer.probes.take_death() and not self._ending:
                 standby.expect_crash()
-            if (left := deadline - time.monotonic()) <= 0 or (self._ending, job.exit_code) != before:
+            if (left := deadline - time.monotonic()) <= 0 or (
+                self._ending,
+                job.exit_code,
+                job.stop_signal,
+                job.hurried,
+            ) != before:
                 return
             unconfirmed = self._handover.checkpoint and resumer.resumed_at is None
             job.wait(min(left, _QUICK_TICK) if unconfirmed else left, or_hang_up=True)
 
     def _urgent_ending(self) -> Ending | None:
         parts, observer = self._parts, self._observer
-        if parts.job.stop_signal:
-            return signal_ending(parts.job.stop_signal.number)
         sightings, notes = observer.output.take_sightings(), observer.take_notes()
         return parts.job.failure or parts.resumer.check(sightings, notes, parts.history.previous_attempt)
 
@@ -133,22 +146,25 @@ class Attempt:
         parts = self._parts
         sample = self._observer.sample(self._lookout.stalled)
         processes = self._observer.roster.processes
-        self._profilers |= {process.pid: process for process in processes if nsys.is_profiler(process)}
+        self._profiles.note(processes)
         sample = replace(sample, gpus=parts.gpus.read(processes).gpus)
-        if parts.job.stop_signal:  # it outranks a wait for the other nodes to finish
-            self._ending = signal_ending(parts.job.stop_signal.number)
-        self._ending = (
-            self._ending
-            or parts.platform.poll(processes, lambda: parts.resumer.saving(processes))
-            or self._ending_by_exit(sample)
-        )
+        if told := self._wind_down.signal:  # it outranks a wait for the other nodes to finish
+            self._ending = signal_ending(told.number) if self._wind_down.job_has_left else None
+        else:
+            self._ending = (
+                self._ending
+                or parts.platform.poll(processes, lambda: parts.resumer.saving(processes))
+                or self._ending_by_exit(sample)
+            )
         snoozed, dump_requested = parts.outlets.snoozed, parts.outlets.take_dump_request()
         sample = replace(sample, ending=self._ending, snoozed=snoozed, dump_requested=dump_requested)
-        if parts.job.exit_code == 0 and not self._ending and not self._leftovers.training:
+        if parts.job.take_output_blocked():
+            sample = replace(sample, output_blocked=True)
+        if parts.job.exit_code == 0 and not (self._ending or told or self._leftovers.training):
             sample = replace(sample, blind=True)
         self._miss_the_probe(sample)
         self._investigator.note(sample)
-        return self._lookout.add_looks(self._blind_if_out_of_reach(sample))
+        return self._wind_down.follow(self._lookout.add_looks(self._blind_if_out_of_reach(sample)))
 
     def _miss_the_probe(self, sample: Sample) -> None:
         met = sample.training or sample.step is not None

@@ -15,6 +15,7 @@ from supervise.judge.looks import lately
 from supervise.model.capture import Capture, LogText, Process, ProcessCapture, Role, Trigger
 from supervise.model.collectives import Records
 from supervise.model.decision import Action, Decision, Ending, EndKind
+from supervise.model.durations import format_duration
 from supervise.model.sample import RankSample, Sample
 from supervise.model.verdict import Cause, Verdict
 from supervise.observe.job import Observer
@@ -68,7 +69,7 @@ class Investigator:
         captures, verdict = self._conclude(capture, decision)
         folder = parts.directory.keep("dump", captures, verdict)
         parts.tell(f"{decision.reason}.{_suspicion(verdict)}{self._outlook(decision)} Stacks: {shown_path(folder)}")
-        parts.record("dump", decision.reason, verdict, folder)
+        parts.record("dump", decision.reason, verdict, folder, stop_in=decision.stop_in)
 
     def open_incident(self, sample: Sample, decision: Decision) -> None:
         parts = self._parts
@@ -102,12 +103,18 @@ class Investigator:
         say = self._parts.say if verdict.cause is Cause.NODE_LOST else self._parts.tell  # node 0 may be the lost one
         say(heading + "\n".join(lines))
 
+    def warn(self, decision: Decision) -> None:
+        self._parts.tell(f"{decision.reason}.{self._outlook(decision)}")
+        self._parts.record("warning", decision.reason, stop_in=decision.stop_in)
+
     def _outlook(self, decision: Decision) -> str:
         if decision.stop_in is None:
-            return ""
+            return f" No stop is planned: {decision.outlook}." if decision.outlook else ""
         when = time.strftime("%H:%M:%S", time.localtime(time.time() + decision.stop_in))
-        place = f" {shlex.quote(shown_path(self._parts.directory.path))}" if self._parts.options.run_dir else ""
-        return f" Stopping at {when} unless it moves (supervise snooze 30m{place})."
+        ways = decision.outlook
+        if ways.startswith("--"):  # a snooze does not hold off the job's own timeout
+            ways += f", or once: supervise snooze 30m {shlex.quote(shown_path(self._parts.directory.path))}"
+        return f" Stopping at {when}, in {format_duration(round(decision.stop_in))}, unless it moves (see {ways})."
 
     def _conclude(self, capture: Capture, decision: Decision) -> tuple[list[Capture], Verdict]:
         # Masked here: node 0 does not know this node's secrets, and a line that a rule cuts may match no pattern.
@@ -129,6 +136,7 @@ class Investigator:
             parts.job.exit_code,
             logs=tuple(observer.output.tails()),
             lost_hosts=decision.ending.hosts if decision.ending else (),
+            finished_ranks=observer.finished_ranks(),
         )
         try:
             return self._fill(bare, sample, decision)

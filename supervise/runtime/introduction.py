@@ -1,6 +1,6 @@
 """The first lines: what supervise can see, and what it will do."""
 
-from supervise.judge.clocks import AUTO_TIMEOUT, dump_limit
+from supervise.judge.clocks import dump_limit
 from supervise.model.durations import format_duration
 from supervise.runtime.parts import Parts, shown_path
 from supervise.system.helpers import find_program
@@ -14,10 +14,12 @@ def introduce(parts: Parts) -> list[str]:
         "CPU and I/O",
         "stacks" if find_program("py-spy") else "no stacks (py-spy is missing)",
     ]
-    timeout = format_duration(options.timeout) if options.timeout else f"{format_duration(AUTO_TIMEOUT)} or more"
+    when = "once it cannot go on by itself"
+    if options.timeout:
+        when = f"after {format_duration(options.timeout)} without a sign of life"
     plan = (
         f"will dump stacks after {format_duration(dump_limit(options.policy))} without progress, and"
-        f" {'stop the job' if options.policy.stop_on_hang else 'only report'} after {timeout} without a sign of life"
+        f" {'stop the job' if options.policy.stop_on_hang else 'only report a hang'} {when}"
     )
     if options.max_restarts:
         plan += f"; up to {options.max_restarts} restart{'s' * (options.max_restarts > 1)}"

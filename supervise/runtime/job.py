@@ -7,8 +7,8 @@ import signal
 import time
 from collections.abc import Callable, Mapping, Sequence
 
-from supervise.errors import EXIT_CANNOT_RUN, EXIT_NOT_FOUND, EXIT_SIGNAL_BASE
-from supervise.model.decision import Ending, EndKind
+from supervise.errors import EXIT_CANNOT_RUN, EXIT_NOT_FOUND
+from supervise.model.decision import Ending, EndKind, signal_ending
 from supervise.observe.job import Observer
 from supervise.runtime.environment import JOB_MARK
 from supervise.system import procfs, wire
@@ -22,10 +22,6 @@ from supervise.system.tree import ProcessTree, job_tree
 _FLUSH_PATIENCE = 2.0
 
 
-def signal_ending(number: int) -> Ending:
-    return Ending(EndKind.SIGNALLED, EXIT_SIGNAL_BASE + number, f"supervise got {signal.Signals(number).name}")
-
-
 class Job:
     def __init__(self, link: Link, guardian: int, address: str) -> None:
         self.guardian = guardian
@@ -36,18 +32,28 @@ class Job:
         self.exit_code: int | None = None
         self.failure: Ending | None = None  # to launch
         self.stop_signal: wire.Signalled | None = None
-        self.signalled_at = 0.0
         self.watched = False
         self.is_theirs: Callable[[wire.Signalled], bool] = lambda _: False  # a signal that is no order to stop
         self._link = link
         self._program = ""
         self._launching = self._flushing = False
+        self._output_blocked = self._output_was_blocked = False
         self._ctrl_cs = 0
+        self._stop_signals: list[wire.Signalled] = []
         self._spare_in: ProcessTree | None = None
 
     @property
     def hurried(self) -> bool:
         return self._ctrl_cs >= CTRL_CS_TO_KILL
+
+    def take_stop_signals(self) -> list[wire.Signalled]:
+        received, self._stop_signals = self._stop_signals, []
+        return received
+
+    def take_output_blocked(self) -> bool:
+        """Whether the job has had to wait for the reader of its output since the last call."""
+        blocked, self._output_was_blocked = self._output_blocked or self._output_was_blocked, False
+        return blocked
 
     def launch(
         self, command: Sequence[str], environment: Mapping[str, str], own_session: bool, ignored_signals: Sequence[int]
@@ -68,12 +74,12 @@ class Job:
 
     def wait(self, seconds: float, or_hang_up: bool = False) -> None:
         """Take in output meanwhile. Returns early when the job exits or a stop signal comes."""
-        deadline, before = time.monotonic() + seconds, (self.exit_code, self.stop_signal)
+        deadline, before = time.monotonic() + seconds, (self.exit_code, len(self._stop_signals))
         while message := self._link.receive(deadline - time.monotonic()):
             self._take(message)
             if or_hang_up and isinstance(message, wire.Ping):
                 return
-            if (self.exit_code, self.stop_signal) != before or time.monotonic() > deadline + 0.1:
+            if (self.exit_code, len(self._stop_signals)) != before or time.monotonic() > deadline + 0.1:
                 return
 
     def flush(self) -> None:
@@ -86,6 +92,10 @@ class Job:
     def announce_stop(self, exit_code: int) -> None:
         self.watched = False
         self._link.send(wire.Stopping(exit_code))
+
+    def announce_signal_passed(self, number: int) -> None:
+        """Should we die now, the guardian must not break into the job's handler with a second one."""
+        self._link.send(wire.Stopping(signal_ending(number).exit_code))
 
     def signal_top(self, number: int) -> None:
         if self.top:
@@ -116,6 +126,8 @@ class Job:
         match message:
             case wire.Output(rank, data, after_gap) if self.observer:
                 self.observer.take_output(rank, data, after_gap)
+            case wire.OutputBlocked(blocked):
+                self._output_blocked, self._output_was_blocked = blocked, True
             case wire.Launched(pid):
                 self.top, self._launching = procfs.read_stat(pid), False
             case wire.StandingBy(pid):
@@ -139,8 +151,8 @@ class Job:
             return
         # Only Ctrl-C is repeated on purpose: SLURM sends SIGTERM twice.
         self._ctrl_cs += received.number == signal.SIGINT
-        if self.stop_signal is None:
-            self.stop_signal, self.signalled_at = received, time.monotonic()
+        self.stop_signal = self.stop_signal or received
+        self._stop_signals.append(received)
 
 
 def _order(

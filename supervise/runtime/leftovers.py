@@ -1,21 +1,24 @@
-"""Processes that outlive a command that succeeded: daemons to clear away, or work sent to the background?"""
+"""Processes that outlive a command that succeeded: is any of it work to be watched to its end?"""
 
+import os
 from collections.abc import Callable
 
 from supervise.judge.life import liveliness
-from supervise.model.capture import Role
+from supervise.model.capture import Process, Role
 from supervise.model.sample import Sample
 from supervise.observe.roster import Roster
 from supervise.probe.launchers import is_launcher
+from supervise.system.procfs import holds_gpu
 
 _QUIET_SECONDS = 3.0
 
 
 class Leftovers:
-    def __init__(self, roster: Roster, say: Callable[[str], None]) -> None:
+    def __init__(self, roster: Roster, guardian: int, say: Callable[[str], None]) -> None:
         self.lasting = False
         self.training = False  # then they are judged like any job; mere leftovers can be no hang
         self._roster = roster
+        self._guardian = guardian
         self._say = say
         self._first: Sample | None = None
         self._active_at = 0.0
@@ -30,9 +33,16 @@ class Leftovers:
         live = [rank for rank in sample.ranks if not rank.gone]
         stepping = bool(live) and sample.step not in (None, self._first.step)
         self.training = stepping or any(rank.joined for rank in live) or any(is_launcher(p.command) for p in left)
-        if self.training or (liveliness(sample) or 0) >= 1:
+        if self.training or ((liveliness(sample) or 0) >= 1 and not all(map(self._is_detached, left))):
             self._active_at = sample.time
         if sample.time - self._first.time > 2 * _QUIET_SECONDS and not self.lasting:
             self.lasting = True
             self._say(f"the command has finished, but {len(left)} of its processes still work; waiting for them.")
         return sample.time - self._active_at < _QUIET_SECONDS
+
+    def _is_detached(self, process: Process) -> bool:
+        """It has a session of its own, and no GPU: whoever started it did not mean to wait for it."""
+        try:
+            return os.getsid(process.pid) != os.getsid(self._guardian) and not holds_gpu(process.pid)
+        except OSError:
+            return True

@@ -5,7 +5,7 @@ import time
 from msgspec.structs import replace
 
 from supervise.judge import looks
-from supervise.judge.clocks import Clocks, dump_limit, running_timeout
+from supervise.judge.clocks import dump_limit, shortest_timeout
 from supervise.judge.progress import Progress, follow_progress
 from supervise.model.capture import Role
 from supervise.model.policy import Policy
@@ -69,14 +69,15 @@ class Lookout:
             pid: [thread.id for thread in sight.snapshot if is_telemetry(thread)] for pid, sight in self.sights.items()
         }
         if self._debugged or now >= self._children_due:
-            self._children_due = now + running_timeout(Clocks(), self._policy) / 3
+            self._children_due = now + shortest_timeout(self._policy) / 3
             children = [p for p in roster.processes if p.role is Role.WORKER and roster.is_python(p)]
             below = read_stacks(children, _STACKS_BUDGET, None)
             self._debugged = {child.rank for child in children if in_debugger(below[child.pid].snapshot)}
-        # Where two jobs share rank numbers, their records must not be compared.
-        if not roster.cast.ambiguous:
-            for pid, records in probes.records(self.still, _RECORDS_BUDGET, looks.summarise).items():
-                self.sights[pid] = looks.add_records(self.sights[pid], records, now)
+        for pid, answer in probes.waits(self.still, _RECORDS_BUDGET, looks.summarise).items():
+            sight = self.sights[pid] = replace(self.sights[pid], call_timeout=answer.call_timeout)
+            # Where two jobs share rank numbers, their records must not be compared.
+            if answer.records and not roster.cast.ambiguous:
+                self.sights[pid] = looks.add_records(sight, answer.records, now)
 
     def _with_look(self, rank: RankSample, sample: Sample) -> RankSample:
         if rank.gone or rank.pid not in self.sights:

@@ -7,12 +7,11 @@ from collections.abc import Mapping
 from supervise.capture import nccl, nsys
 from supervise.errors import EXIT_RETRY_ELSEWHERE, SuperviseError
 from supervise.judge.restart import Aftermath, decide_restart
-from supervise.model.decision import Ending, EndKind
+from supervise.model.decision import Ending, EndKind, signal_ending
 from supervise.model.durations import format_duration
 from supervise.model.record import Record
 from supervise.runtime.attempt import Attempt, Outcome
 from supervise.runtime.introduction import introduce
-from supervise.runtime.job import signal_ending
 from supervise.runtime.parts import Parts, shown_path
 
 # The slowest node may wait for a save, a profiler and its GPUs before it reports.

@@ -7,18 +7,17 @@ import socket
 import traceback
 from collections.abc import Callable, Sequence
 
-from msgspec.structs import replace
-
 from supervise.cluster.join import join_crew
 from supervise.config import Options
 from supervise.errors import EXIT_SIGNAL_BASE, SuperviseError
+from supervise.model.decision import signal_ending
 from supervise.observe.gpus import GpuWatch
 from supervise.parse.masking import learn_secrets, mask, printable
 from supervise.platforms.detect import detect
 from supervise.report.outlets import Outlets
 from supervise.report.run_directory import RunDirectory
 from supervise.runtime.history import History
-from supervise.runtime.job import Job, signal_ending
+from supervise.runtime.job import Job
 from supervise.runtime.parts import Parts
 from supervise.runtime.resume import Resumer
 from supervise.runtime.run import run
@@ -53,12 +52,13 @@ def _set_up(
     options: Options, command: Sequence[str], job: Job, say: Callable[[str], None], closing: contextlib.ExitStack
 ) -> Parts:
     platform = detect(options, command, os.environ, say)
-    options = replace(options, run_dir=options.run_dir or platform.run_dir)
     secret = {"SUPERVISE_SECRET": platform.secret} if platform.secret else {}
     crew = join_crew(platform.topology, options, {**os.environ, **secret}, say)
     closing.callback(crew.close)
     resumer = Resumer(options, platform.command, crew, say, platform.topology.nnodes)
-    directory = closing.enter_context(contextlib.closing(RunDirectory(options, platform.topology, say)))
+    directory = closing.enter_context(
+        contextlib.closing(RunDirectory(options, platform.topology, say, platform.run_dir))
+    )
     outlets = closing.enter_context(contextlib.closing(Outlets(options, directory, say)))
     gpus = closing.enter_context(contextlib.closing(GpuWatch(os.environ, say)))
     history = History(directory, platform.command)

@@ -1,4 +1,4 @@
-"""The user's stdout and stderr, and stand-ins for them that the job can always write to."""
+"""The user's stdout and stderr, and the stand-ins for them that the job writes to."""
 
 import contextlib
 import errno
@@ -6,12 +6,12 @@ import fcntl
 import os
 import termios
 import time
+from collections.abc import Callable
 
 from supervise.system.writer import BoundedWriter
 
 BACKLOG_BYTES = 64 << 20
 _PIPE_BYTES = 256 << 10
-_FLOOD_BYTES, _FLOOD_PAUSE = 64 << 10, 0.002
 
 
 def file_identity(descriptor: int) -> tuple[int, int]:
@@ -24,18 +24,33 @@ class Stream:
         self.name = name
         self.writer = BoundedWriter(descriptor, BACKLOG_BYTES)
         self.mid_line = False
-        self._descriptor = descriptor
+        self.descriptor = descriptor
 
-    def write(self, data: bytes, essential: bool = False) -> None:
-        self.writer.write(data, essential)
+    @property
+    def room(self) -> int:
+        """Bytes that may yet wait for the reader. With none left the job has to wait, as it would without us."""
+        return max(BACKLOG_BYTES - self.writer.backlog, 0)
+
+    def write(self, data: bytes) -> None:
+        self.writer.write(data, essential=True)
         self.mid_line = not data.endswith(b"\n")
-        # In a flood we read faster than our own writer writes, and would drop what the reader has room for.
-        if len(data) >= _FLOOD_BYTES and BACKLOG_BYTES // 2 < self.writer.backlog <= BACKLOG_BYTES:
-            time.sleep(_FLOOD_PAUSE)
+
+    def sync(self, tell: Callable[[int], None]) -> None:
+        """fsync what has been written so far, and tell the errno or 0."""
+
+        def sync_and_tell() -> None:
+            try:
+                os.fsync(self.descriptor)
+            except OSError as error:
+                tell(error.errno or errno.EIO)
+            else:
+                tell(0)
+
+        self.writer.then(sync_and_tell)
 
     def open_stand_in(self) -> tuple[int, int]:
         """Our end and the job's: a terminal if this is one, so that progress bars behave the same."""
-        if os.isatty(self._descriptor):
+        if os.isatty(self.descriptor):
             with contextlib.suppress(OSError):
                 return self._open_terminal()
         ours, theirs = os.pipe()
@@ -53,7 +68,7 @@ class Stream:
 
     def copy_size_to(self, stand_in: int) -> None:
         with contextlib.suppress(OSError):
-            fcntl.ioctl(stand_in, termios.TIOCSWINSZ, fcntl.ioctl(self._descriptor, termios.TIOCGWINSZ, bytes(8)))
+            fcntl.ioctl(stand_in, termios.TIOCSWINSZ, fcntl.ioctl(self.descriptor, termios.TIOCGWINSZ, bytes(8)))
 
 
 class Console:
@@ -65,7 +80,7 @@ class Console:
 
     def say(self, text: str) -> None:
         line = f"[supervise] {time.strftime('%H:%M:%S')} {text}\n"
-        self.stderr.write(b"\n" * self.stderr.mid_line + line.encode(errors="replace"), essential=True)
+        self.stderr.write(b"\n" * self.stderr.mid_line + line.encode(errors="replace"))
 
     def flushed(self, patience: float) -> bool:
         """All is written, or the reader has taken nothing for `patience` seconds."""
@@ -74,7 +89,7 @@ class Console:
     def report_losses(self) -> None:
         for stream in self.streams:
             writer = stream.writer
-            if lost := writer.dropped + writer.backlog:
-                self.say(f"{stream.name} was not read in time: {lost:,} bytes did not reach it. See the run's logs.")
+            if lost := writer.backlog:
+                self.say(f"{stream.name} was not being read at the stop: {lost:,} bytes are only in the run's logs.")
             if writer.error and writer.error.errno != errno.EPIPE:
                 self.say(f"{stream.name} could not be written ({writer.error.strerror}). See the run's logs.")

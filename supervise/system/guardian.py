@@ -17,10 +17,10 @@ from supervise.errors import EXIT_REFUSED, EXIT_SIGNAL_BASE
 from supervise.system import linux, wire
 from supervise.system.console import Console
 from supervise.system.deadline import Pending
-from supervise.system.procfs import read_stat
+from supervise.system.procfs import holds_gpu, read_stat
 from supervise.system.relay import Relay
 from supervise.system.spawning import Spawner
-from supervise.system.stopping import SIGNAL_PATIENCE, Stopped, stop_tree, while_writing
+from supervise.system.stopping import SIGNAL_PATIENCE, Stopped, spare_unless, stop_tree, while_writing
 from supervise.system.tree import job_tree
 from supervise.system.witness import Witness
 from supervise.system.writer import BoundedWriter
@@ -31,7 +31,7 @@ _PASSED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGURG
 _WATCHDOG_BACKLOG_BYTES = 32 << 20
 _PING_SECONDS, _URGENT_PING_SECONDS = 5.0, 1.0
 _PINGS_MISSED_WHEN_FROZEN = 10
-_READER_PATIENCE, _READER_PATIENCE_AFTER_SIGNAL = 30.0, 1.0
+_READER_PATIENCE_AFTER_SIGNAL = 10.0
 
 
 def guard(watchdog: Callable[[socket.socket, int, str], None], grace: float) -> NoReturn:
@@ -121,9 +121,12 @@ class _Guardian:
             self._turn(self._check_pulse())
         self._spawner.dismiss()
         exit_code = self._carry_on_unwatched() if self._final_code is None else self._final_code
+        self._relay.stop_reading()
         self._flush_console()
         self._console.report_losses()
         self._flush_console()
+        self._relay.hand_over()
+        self._see_watchdog_out()
         return exit_code
 
     def _turn(self, longest: float) -> None:
@@ -133,8 +136,7 @@ class _Guardian:
                 key.data()
             except Exception as error:  # were we to die, the watchdog would take the job down
                 self._complain_once(error)
-        if self._relay.due is not None and time.monotonic() >= self._relay.due:
-            self._relay.send_batch()
+        self._relay.attend()
 
     def _complain_once(self, error: Exception) -> None:
         if not self._complained:
@@ -257,6 +259,8 @@ class _Guardian:
             exit_code = EXIT_SIGNAL_BASE + self._stop_signal
         else:
             exit_code = next(code for code in (self._stop_code, self._job_code, EXIT_REFUSED) if code is not None)
+        if exit_code == 0:
+            spare_unless(self._tree, holds_gpu)
         stopping: Pending[Stopped] = Pending(self._stop_job)
         while not stopping.done:
             self._turn(0.05)
@@ -273,10 +277,12 @@ class _Guardian:
         return stop_tree(self._tree, grace, hold=writing, hurry=lambda: self._ctrl_cs >= CTRL_CS_TO_KILL)
 
     def _flush_console(self) -> None:
-        self._relay.drain()
-        while not self._console.flushed(_READER_PATIENCE_AFTER_SIGNAL if self._stop_signal else _READER_PATIENCE):
+        """However slow the reader: without us the job would be waiting for it."""
+        while not self._console.flushed(_READER_PATIENCE_AFTER_SIGNAL if self._stop_signal else float("inf")):
             self._turn(0.005)
-        # The watchdog leaves right after its last word; reap it, so that our caller is left no orphan.
+
+    def _see_watchdog_out(self) -> None:
+        """It leaves right after its last word; reap it, so that our caller is left no orphan."""
         deadline = time.monotonic() + 1
         while (self._watchdog or self._spawner.standby) and time.monotonic() < deadline:
             self._turn(0.05)

@@ -3,6 +3,7 @@
 psutil serves the rarer reads; here it would cost several times the supervisor's whole CPU budget.
 """
 
+import contextlib
 import os
 import re
 from typing import NamedTuple
@@ -62,6 +63,31 @@ def bytes_moved(pid: int) -> int | None:
         return None
     read, written, _, _, disk_read, disk_written = map(int, data.split()[1:12:2])
     return max(read, disk_read) + max(written, disk_written)
+
+
+def bytes_written(pid: int, thread: int | None = None) -> int | None:
+    """By one thread, or by all. None also in a sandbox that counts nothing."""
+    fields = (read_file(pid, "io" if thread is None else f"task/{thread}/io") or b"").split()
+    return int(fields[3]) if len(fields) > 3 and int(fields[1]) else None
+
+
+def wait_channel(pid: int) -> str:
+    return (read_file(pid, "wchan") or b"").decode(errors="replace")
+
+
+def is_writing_output(pid: int) -> bool:
+    """Its main thread is blocked on a full pipe at stdout or stderr."""
+    return "pipe_write" in wait_channel(pid) and (read_file(pid, "syscall") or b"").split()[1:2] in ([b"0x1"], [b"0x2"])
+
+
+def holds_gpu(pid: int) -> bool:
+    """It has the device open that only CUDA's and ROCm's compute contexts use."""
+    with contextlib.suppress(OSError):
+        for descriptor in os.listdir(f"/proc/{pid}/fd"):
+            with contextlib.suppress(OSError):
+                if os.readlink(f"/proc/{pid}/fd/{descriptor}") in ("/dev/nvidia-uvm", "/dev/kfd", "/dev/dxg"):
+                    return True
+    return False
 
 
 class Scheduling(NamedTuple):

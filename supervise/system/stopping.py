@@ -53,6 +53,14 @@ def while_writing(tree: ProcessTree) -> Callable[[], bool]:
     return hold
 
 
+def spare_unless(tree: ProcessTree, must_go: Callable[[int], bool]) -> int:
+    """After a success, what a job leaves behind is its own business, unless it holds a GPU. Returns how many stay."""
+    left = tree.scan()
+    doomed = {pid for pid in left if must_go(pid)}
+    tree.narrow(doomed)
+    return len(left) - len(doomed)
+
+
 def stop_tree(
     tree: ProcessTree,
     grace: float,

@@ -1,6 +1,6 @@
 """Which processes are the job's."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from supervise.system.procfs import Stat, all_pids, read_stat
 
@@ -14,6 +14,7 @@ class ProcessTree:
         self._excluded = excluded
         self._spared: set[tuple[int, int]] = set()
         self._members: dict[int, int] = {}  # pid -> start time
+        self._only: set[tuple[int, int]] | None = None
         self._strangers: set[int] = set()
 
     def adopt(self, processes: Iterable[Stat]) -> None:
@@ -23,6 +24,10 @@ class ProcessTree:
         """Neither it nor its descendants are members."""
         self._spared.add((process.pid, process.started))
         self._members.pop(process.pid, None)
+
+    def narrow(self, pids: Collection[int]) -> None:
+        """From now on only these are members."""
+        self._only = {(pid, started) for pid, started in self._members.items() if pid in pids}
 
     def scan(self, thorough: bool = True) -> dict[int, Stat]:
         """The live members, oldest first. A scan that is not thorough skips pids already known as strangers'."""
@@ -47,7 +52,8 @@ class ProcessTree:
         seen = {stat.pid for stat in stats} | self._strangers | {0}
         self._strangers |= {stat.pid for stat in stats if stat.parent in seen} - members - set(roots)
         self._members = {stat.pid: stat.started for stat in stats if stat.pid in members}
-        return {stat.pid: stat for stat in stats if stat.pid in members and stat.alive}
+        live = (stat for stat in stats if stat.pid in members and stat.alive)
+        return {stat.pid: stat for stat in live if self._only is None or (stat.pid, stat.started) in self._only}
 
 
 def job_tree(guardian: int, watchdog: Stat | None) -> ProcessTree:

@@ -78,8 +78,14 @@ class Output(_Tagged):
     after_gap: bool = False  # some before it was dropped
 
 
+class OutputBlocked(_Tagged):
+    """The job has to wait for the reader of its output, or no longer has to."""
+
+    blocked: bool
+
+
 _Order = Launch | StandBy | Dismiss | Say | Stopping | Finish
-_News = Launched | StandingBy | LaunchFailed | Exited | Signalled | Output
+_News = Launched | StandingBy | LaunchFailed | Exited | Signalled | Output | OutputBlocked
 Message = _Order | _News | Flush | Ping
 _decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
 

@@ -5,12 +5,13 @@ import queue
 import select
 import threading
 import time
+from collections.abc import Callable
 
 _PIECE_BYTES = 1 << 16
 
 
 class BoundedWriter:
-    """Never blocks its caller: past `limit` bytes of backlog it drops and counts.
+    """Never blocks its caller: past `limit` bytes of backlog it takes only what is essential.
 
     It blocks on a thread of its own, because making an inherited descriptor non-blocking would change it for the
     shell too.
@@ -19,12 +20,11 @@ class BoundedWriter:
     def __init__(self, descriptor: int, limit: int) -> None:
         self._descriptor = descriptor
         self._limit = limit
-        self._queue: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[bytes | Callable[[], None]] = queue.SimpleQueue()
         self._accepting = threading.Lock()
         self._accepted = 0
         self._done = 0
         self._moved_at = time.monotonic()
-        self.dropped = 0
         self.error: OSError | None = None
         threading.Thread(target=self._drain, daemon=True).start()
 
@@ -38,7 +38,6 @@ class BoundedWriter:
 
     def write(self, data: bytes, essential: bool = False) -> bool:
         if self.backlog > self._limit and not essential:
-            self.dropped += len(data)
             return False
         with self._accepting:
             if not self.backlog:
@@ -47,12 +46,22 @@ class BoundedWriter:
         self._queue.put(data)
         return True
 
+    def then(self, call: Callable[[], None]) -> None:
+        """Call it on the writer's thread, once all before it has been written."""
+        self._queue.put(call)
+
     def _drain(self) -> None:
+        pieces: list[bytes] = []
         while True:
-            pieces = [self._queue.get()]
-            while not self._queue.empty() and len(pieces) < 256 and len(pieces[-1]) < 4096:
-                pieces.append(self._queue.get())
+            item = self._queue.get()
+            if isinstance(item, bytes):
+                pieces.append(item)
+                if not self._queue.empty() and len(pieces) < 256 and len(item) < 4096:
+                    continue
             self._write_all(memoryview(b"".join(pieces)))
+            pieces = []
+            if not isinstance(item, bytes):
+                item()
 
     def _write_all(self, data: memoryview) -> None:
         while data:

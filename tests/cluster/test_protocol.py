@@ -157,7 +157,7 @@ def test_at_the_pace_of_a_large_job_work_is_still_seen_and_a_hang_still_caught()
     job = Job(paced_as=2048).run(20)
     job[0].wants_dump = True
     job.run(10).evaluate(0)
-    assert [node.actions for node in job.run(100)] == [[Action.DUMP, Action.DUMP]] * 3
+    assert [node.actions for node in job.run(100)] == [[Action.DUMP, Action.DUMP, Action.WARN]] * 3
 
     job.hang(0)
     assert job.run(60).exits == [124] * 3

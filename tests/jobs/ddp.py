@@ -1,6 +1,7 @@
 """A data-parallel job that misbehaves on request, once: ddp.py [--fault NAME] [--culprit RANK] [--resume FILE]."""
 
 import argparse
+import atexit
 import ctypes
 import hashlib
 import os
@@ -33,6 +34,21 @@ def grip_the_gil():
 
 def stop_self():
     signal.raise_signal(signal.SIGSTOP)
+
+
+def stop_inside():
+    """The others come to the collective only once this rank has stopped in it."""
+    threading.Timer(1, os.kill, (os.getpid(), signal.SIGSTOP)).start()
+    Path("pid").symlink_to(f"/proc/{os.getpid()}/stat")
+
+
+def await_stopped_peer():
+    while not Path("pid").exists() or ") T " not in Path("pid").read_text():
+        time.sleep(0.05)
+
+
+def abort_at_exit():
+    atexit.register(os.abort)
 
 
 def relock():
@@ -86,7 +102,7 @@ def long_phases():
 FAULTS = {
     function.__name__: function
     for function in (nap, spin, grip_the_gil, stop_self, relock, dig_in, chatter, other_collective, bad_value)
-    + (bad_pointer, hide, long_phases)
+    + (bad_pointer, hide, long_phases, stop_inside, abort_at_exit)
 }
 
 
@@ -124,6 +140,8 @@ def train(args):
         if step == args.at and fault in FAULTS:
             STRUCK.touch()
             FAULTS[fault]()
+        elif step == args.at and args.fault == "stop_inside":
+            await_stopped_peer()
         model(batch).square().mean().backward()
         with torch.no_grad():
             for weight in net.parameters():

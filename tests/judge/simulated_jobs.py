@@ -14,7 +14,9 @@ RANKS = 3
 MINUTE, HOUR = 60, 3600
 ASLEEP, POLLING, COMPUTING, WRITING = Work(0.0, 0.0), Work(0.05, 2e3), Work(1.0, 0.0), Work(0.02, 5e6)
 UNREAD = Work()
-WAITS, WORKS = Look(waiting=True, still_for=5), Look(waiting=False)
+WORKS = Look(waiting=False)
+COUNTING = Work(0.0, 0.0, counts=1)
+TIMEOUTS = (10 * MINUTE, 30 * MINUTE, 2 * HOUR)  # NCCL's, gloo's, and one that the job sets
 
 
 class Phase(NamedTuple):
@@ -29,6 +31,7 @@ class Phase(NamedTuple):
     step_seconds: tuple[float, float] | None = None
     joined: bool = True
     suspended: bool = False
+    timeout: float = 30 * MINUTE  # of the call that the others wait in
 
 
 def start_up(rng):
@@ -46,15 +49,20 @@ def training(rng):
 
 
 def interlude(rng):
+    """Anything that the job survives without supervise: a wait may last until just before its call times out."""
+    timeout = rng.choice(TIMEOUTS)
+    wait = rng.uniform(10, timeout - 10)
     return rng.choice(
         (
-            Phase("compile", rng.uniform(30, 25 * MINUTE), children=COMPUTING),
-            Phase("evaluation on one rank", rng.uniform(30, 25 * MINUTE), COMPUTING),
-            Phase("evaluation on the GPU", rng.uniform(30, 25 * MINUTE), gpu=GpuActivity.WORKING),
+            Phase("compile", wait, children=COMPUTING, timeout=timeout),
+            Phase("evaluation on one rank", wait, COMPUTING, timeout=timeout),
+            Phase("evaluation on the GPU", wait, gpu=GpuActivity.WORKING, timeout=timeout),
             Phase("evaluation on all ranks", rng.uniform(30, 3 * HOUR), COMPUTING, others_wait=False),
-            Phase("save", rng.uniform(10, 20 * MINUTE), WRITING),
+            Phase("evaluation by a service", rng.uniform(30, 3 * HOUR), COUNTING, others_wait=False),
+            Phase("save", wait, WRITING, timeout=timeout),
             Phase("pipeline bubble", rng.uniform(5, 4 * MINUTE), COMPUTING),
-            Phase("silent wait for a service", rng.uniform(5, 4.5 * MINUTE), POLLING),
+            Phase("silent wait on one rank", wait, POLLING, timeout=timeout),
+            Phase("silent wait on all ranks", rng.uniform(5, 29 * MINUTE), POLLING, others_wait=False),
             Phase("ranks stopped", rng.uniform(MINUTE, 2 * HOUR), suspended=True),
             Phase("machine asleep", rng.uniform(MINUTE, 8 * HOUR)),
             Phase("readings missing", rng.uniform(MINUTE, 20 * MINUTE), UNREAD, gpu=GpuActivity.UNKNOWN),
@@ -106,7 +114,7 @@ def play(phases, seed, policy=Policy()):  # noqa: B008
             if phase.step_seconds and now >= step_due:
                 step, step_due = step + 1, now + rng.uniform(*phase.step_seconds)
             shown = step if prints_steps and step else None
-            ranks = _ranks(phase, waiter, step, unread=rng.random() < 0.01, looked=now - began > TICK)
+            ranks = _ranks(phase, waiter, step, unread=rng.random() < 0.01, waited=now - began - TICK)
             sample = Sample(
                 now, 0, 0, ranks, RANKS, ASLEEP, gpus, shown, advances=shown or 0, suspended=phase.suspended
             )
@@ -116,12 +124,15 @@ def play(phases, seed, policy=Policy()):  # noqa: B008
     return Result(watched / HOUR)
 
 
-def _ranks(phase, waiter, step, unread, looked):
+def _ranks(phase, waiter, step, unread, waited):
+    looked = waited > 0
+    timeout = phase.timeout if phase.joined and not phase.suspended else None
+    waits = Look(True, still_for=waited, blocked=True, timeout=timeout, timeout_in=timeout and timeout - waited)
     count = step + 1 if phase.joined else None
     works = WORKS if looked and not phase.step_seconds else None
     first = RankSample(
         0, 1, "", "S", False, phase.joined, None, count, UNREAD if unread else phase.own, phase.children, works
     )
-    own, look = (waiter, WAITS if looked else None) if phase.others_wait else (phase.own, works)
+    own, look = (waiter, waits if looked else None) if phase.others_wait else (phase.own, works)
     rest = (RankSample(n, n + 1, "", "S", False, phase.joined, None, count, own, ASLEEP, look) for n in range(1, RANKS))
     return (first, *rest)

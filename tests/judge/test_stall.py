@@ -5,17 +5,28 @@ from msgspec.structs import replace
 
 from supervise.judge.stall import Watch, judge
 from supervise.model.decision import Action, Ending, EndKind
-from supervise.model.gpus import GpuActivity, GpuReading
+from supervise.model.gpus import GpuActivity, GpuFault, GpuReading
 from supervise.model.policy import Policy
-from supervise.model.sample import Look, RankSample, Sample, Work
+from supervise.model.sample import Look, RankSample, Sample, StopSignal, Work
 from tests.judge import simulated_jobs as jobs
 
 IDLE, BUSY = Work(0.0, 0.0), Work(1.0, 0.0)
-WAITING = Look(waiting=True)
+WAITING = Look(waiting=True)  # in a call whose timeout is not known
+BLOCKED = Look(waiting=True, blocked=True)
+HOUR = 3600
 
 
 def rank(number, own=IDLE, look=None, **fields):
     return RankSample(number, 100 + number, **{"joined": True, "children": IDLE} | fields, own=own, look=look)
+
+
+def waiter(number, timeout, own=IDLE, **look):
+    return rank(number, own, Look(True, **{"blocked": True} | look, timeout=timeout, timeout_in=timeout))
+
+
+def waited_a_second(one):
+    timed = one.look and one.look.timeout
+    return replace(one, look=replace(one.look, timeout_in=one.look.timeout_in - 1)) if timed else one
 
 
 class Night:
@@ -37,7 +48,8 @@ class Night:
         self.sample = replace(self.sample, **changes)
         for _ in range(seconds):
             self.now += 1
-            self.watch, decision = judge(self.watch, replace(self.sample, time=self.now), self.policy)
+            self.sample = replace(self.sample, time=self.now, ranks=tuple(map(waited_a_second, self.sample.ranks)))
+            self.watch, decision = judge(self.watch, self.sample, self.policy)
             if decision.action is not Action.WATCH and Action.END not in self.actions:
                 self.decided.append((self.now - getattr(self, "began", 1), decision))
         return self
@@ -50,12 +62,90 @@ class Night:
         return [time for time, decision in self.decided if decision.action is action]
 
 
-def test_a_lifeless_stall_is_dumped_once_then_stopped():
-    night = Night().hold(400)
-    assert (night.times(Action.DUMP), night.times(Action.END)) == ([30], [300])
-    assert night.decided[0][1].stop_in == 270
-    assert night.decided[1][1].ending.exit_code == 124
-    assert "no progress for 5m at step 3" in night.decided[1][1].reason
+def test_a_lifeless_stall_is_dumped_once_recalled_then_stopped():
+    night = Night().hold(1900)
+    assert [night.times(action) for action in (Action.DUMP, Action.WARN, Action.END)] == [[30], [600, 1200], [1800]]
+    assert (night.decided[0][1].stop_in, night.decided[0][1].outlook) == (1770, "--timeout")
+    assert night.decided[-1][1].ending.exit_code == 124
+    assert "no progress for 30m at step 3" in night.decided[-1][1].reason
+
+
+IN_ONE_COLLECTIVE = {"blocked": False, "free_thread": True, "open_collectives": (("nccl 0 7", 2),)}
+FAILED_GPU = GpuReading("a", 0, ranks=(0,), faults=(GpuFault("lost", "it fell off the bus", hardware=True),))
+
+
+@pytest.mark.parametrize(
+    ("changes", "stopped_after"),
+    [
+        ({"ranks": (waiter(0, HOUR), waiter(1, HOUR))}, 300),
+        ({"ranks": (waiter(0, HOUR, BUSY, **IN_ONE_COLLECTIVE), waiter(1, HOUR, BUSY, **IN_ONE_COLLECTIVE))}, 300),
+        ({"ranks": (rank(0, gone=True), waiter(1, HOUR))}, 300),
+        ({"ranks": (rank(0, look=BLOCKED, state="T"), waiter(1, HOUR)), "others": BUSY}, 300),
+        ({"ranks": (rank(0, in_driver=True), waiter(1, HOUR))}, 300),
+        ({"ranks": (rank(0, BUSY), waiter(1, HOUR)), "gpus": (FAILED_GPU,)}, 300),
+        ({"ranks": (waiter(0, HOUR, free_thread=True), waiter(1, HOUR))}, HOUR),
+        ({"ranks": (waiter(0, HOUR, blocked=False), waiter(1, HOUR))}, HOUR),
+        ({"ranks": (waiter(0, HOUR), waiter(1, HOUR)), "world_size": 3}, HOUR),
+        ({"ranks": (rank(0, BUSY), waiter(1, 3 * HOUR))}, 3 * HOUR),
+        ({"ranks": (rank(0, BUSY), waiter(1, 3 * HOUR), waiter(2, 600))}, 600),
+        ({"ranks": (rank(0), waiter(1, 600)), "collective_timeout": HOUR}, 600),
+        ({"ranks": (rank(0), waiter(1, HOUR)), "collective_timeout": 600}, HOUR),
+        ({"ranks": (rank(0), waiter(1, 3 * HOUR))}, 2 * HOUR),
+        ({"ranks": (rank(0), rank(1, BUSY, WAITING))}, 1800),
+        ({"ranks": (rank(0), rank(1, BUSY, WAITING)), "collective_timeout": HOUR}, HOUR),
+        ({"ranks": (rank(0), rank(1)), "collective_timeout": HOUR}, 1800),
+        ({"ranks": (rank(0, BUSY), rank(1, BUSY, WAITING)), "collective_timeout": 600}, None),
+        ({"ranks": (rank(0, BUSY), rank(1, BUSY))}, None),
+    ],
+)
+def test_when_a_job_is_stopped_by_default_and_that_the_dump_says_so(changes, stopped_after):
+    night = Night().hold(3 * HOUR + 1, **changes)
+    assert night.times(Action.END) == ([stopped_after] if stopped_after else [])
+    assert night.decided[0][1].stop_in == (stopped_after and stopped_after - 30)
+    assert all(decision.outlook for _, decision in night.decided)
+
+
+def test_the_limits_that_the_user_gives_are_obeyed_as_written():
+    assert Night(timeout=60).hold(100, ranks=(rank(0), waiter(1, HOUR))).times(Action.END) == [60]
+    assert Night(timeout=900).hold(999, ranks=(waiter(0, 600), waiter(1, 600))).times(Action.END) == [900]
+    assert Night(busy_timeout=900).hold(999, ranks=(rank(0, BUSY), waiter(1, 600))).times(Action.END) == [900]
+
+
+def test_a_look_that_fails_late_in_a_long_wait_shortens_no_limit():
+    night = Night().hold(HOUR, ranks=(rank(0), waiter(1, 2 * HOUR)))
+    night.hold(60, ranks=(rank(0), rank(1))).hold(60, ranks=(waiter(0, 2 * HOUR), waiter(1, 2 * HOUR)))
+    assert Action.END not in night.actions
+
+
+def test_a_late_waiters_timeout_counts_from_its_own_arrival():
+    night = Night().hold(HOUR, ranks=(rank(0, BUSY), waiter(1, 3 * HOUR), rank(2, BUSY)))
+    assert night.hold(700, ranks=(rank(0, BUSY), waiter(1, HOUR), waiter(2, 600))).times(Action.END) == [HOUR + 600]
+
+
+@pytest.mark.parametrize(
+    ("printing", "is_life"),
+    [
+        (rank(0, Work(0, 0, counts=1)), True),
+        (rank(0, children=Work(0, 0, counts=1)), True),
+        (rank(0, Work(0, 0, counts=1), WAITING), False),
+        (rank(0, Work(0, 0, side_counts=1), Look(False)), False),
+        (rank(0, Work(0, 0, side_counts=1), Look(False, awaits_threads=True)), True),
+    ],
+)
+def test_a_line_that_counts_up_now_and_then(printing, is_life):
+    night = Night(timeout=60)
+    for _ in range(4):
+        night.hold(50, ranks=(rank(0),)).hold(1, ranks=(printing,))
+    assert (Action.END not in night.actions) == is_life
+
+
+def test_after_a_signal_the_job_has_time_for_as_long_as_it_works():
+    told, works, rests = StopSignal(15, 30), (rank(0, BUSY), rank(1)), (rank(0), rank(1))
+    night = Night().hold(500).hold(100, stop_signal=told)
+    assert (night.times(Action.END), night.decided[-1][1].ending.exit_code) == ([530], 143)
+    night = Night().hold(600, stop_signal=told, ranks=works).hold(300, ranks=rests).hold(100, ranks=works)
+    assert Action.END not in night.actions
+    assert night.hold(1, ending=Ending(EndKind.CRASHED, 1)).decided[-1][1].ending.kind is EndKind.SIGNALLED
 
 
 def test_each_stall_is_an_episode_of_its_own():
@@ -68,10 +158,6 @@ def test_ranks_that_are_busy_exiting_get_no_dump():
 
 def test_the_dump_comes_at_half_a_short_timeout():
     assert Night(timeout=10).hold(20).times(Action.DUMP) == [5]
-
-
-def test_a_waiters_cpu_is_no_life():
-    assert Night().hold(400, ranks=(rank(0), rank(1, BUSY, WAITING))).times(Action.END) == [300]
 
 
 @pytest.mark.parametrize(
@@ -88,17 +174,16 @@ def test_a_waiters_cpu_is_no_life():
     ids=["cpu", "data", "little cpu", "child", "slow collective", "gpu", "unknown"],
 )
 def test_one_live_process_excuses_the_waiters_until_the_busy_timeout(changes):
-    assert Night().hold(2000, **changes).times(Action.END) == [1800]
+    assert Night(timeout=60, busy_timeout=900).hold(1000, **changes).times(Action.END) == [900]
 
 
-def test_a_longer_collective_timeout_is_the_busy_timeout():
-    night = Night().hold(4000, ranks=(rank(0, BUSY), rank(1, IDLE, WAITING)), collective_timeout=3600)
-    assert (night.times(Action.DUMP), night.times(Action.END)) == ([30, 3570], [3600])
+def test_the_evidence_is_taken_before_the_call_times_out():
+    assert Night().hold(4000, ranks=(rank(0, BUSY), waiter(1, HOUR))).times(Action.DUMP) == [30, 3570]
 
 
 def test_a_job_in_which_nobody_waits_is_stopped_only_on_request():
     everyone_works = (rank(0, BUSY), rank(1, BUSY))
-    assert Night().hold(9000, ranks=everyone_works).actions == [Action.DUMP, Action.WARN]
+    assert Night().hold(9000, ranks=everyone_works).times(Action.WARN) == [600, 1200, 2400, 4800]
     assert Night(busy_timeout=600).hold(700, ranks=everyone_works).times(Action.END) == [600]
 
 
@@ -108,7 +193,7 @@ def test_the_first_rank_to_finish_a_long_evaluation_does_not_doom_the_others():
 
 
 def test_a_periodic_blip_is_no_life():
-    night = Night()
+    night = Night(timeout=300)
     for _ in range(40):
         night.hold(9, others=IDLE).hold(1, others=Work(0.3, 0))
     assert 300 <= night.times(Action.END)[0] <= 340
@@ -121,6 +206,7 @@ def test_a_periodic_blip_is_no_life():
         {"ranks": (rank(0, state="t"), rank(1, IDLE, WAITING))},
         {"suspended": True},
         {"blind": True},
+        {"output_blocked": True},
         {"snoozed": True},
     ],
 )
@@ -130,12 +216,14 @@ def test_never_stopped(changes):
 
 def test_one_stopped_rank_is_a_hang_and_all_stopped_is_a_pause():
     assert Night().hold(400, ranks=(rank(0, state="T"), rank(1, state="T"))).actions == [Action.WARN]
-    assert Night().hold(400, ranks=(rank(0, state="T"), rank(1))).times(Action.END) == [300]
-    assert Night().hold(400, ranks=(rank(0, state="T"), rank(1, state="X", gone=True))).times(Action.END) == [300]
+    assert Night(timeout=300).hold(400, ranks=(rank(0, state="T"), rank(1))).times(Action.END) == [300]
+    assert Night(timeout=300).hold(400, ranks=(rank(0, state="T"), rank(1, state="X", gone=True))).times(
+        Action.END
+    ) == [300]
 
 
 def test_the_stop_follows_the_end_of_a_snooze():
-    assert Night().hold(1000, snoozed=True).hold(5, snoozed=False).times(Action.END) == [1001]
+    assert Night(timeout=300).hold(1000, snoozed=True).hold(5, snoozed=False).times(Action.END) == [1001]
 
 
 def test_a_gap_between_samples_is_not_a_stall():
@@ -156,7 +244,7 @@ def test_start_up_lasts_while_a_rank_has_yet_to_appear_or_a_step_is_only_mention
 
 
 def test_a_rank_that_outlives_its_peers_is_a_hang():
-    assert Night().hold(400, ranks=(rank(0, gone=True), rank(1))).times(Action.END) == [300]
+    assert Night().hold(1900, ranks=(rank(0, gone=True), rank(1))).times(Action.END) == [1800]
 
 
 def test_output_is_progress_only_until_a_counter_has_moved():
@@ -176,15 +264,15 @@ def test_the_users_own_signal_is_the_only_progress():
     assert night.actions == []
 
 
-def test_collectives_without_steps_get_one_warning():
+def test_collectives_without_steps_are_warned_of_at_growing_intervals():
     night = Night()
-    for count in range(1, 900):
+    for count in range(1, 2500):
         night.hold(1, ranks=(rank(0, collectives=count),))
-    assert night.actions == [Action.WARN]
+    assert night.times(Action.WARN) == [300, 600, 1200, 2400] and set(night.actions) == {Action.WARN}
 
 
 def test_the_automatic_timeout_learns_from_gaps_that_the_job_survived():
-    assert Night().hold(200).train(2).hold(700).times(Action.END) == [600]
+    assert Night().hold(1000).train(2).hold(3100).times(Action.END) == [3000]
     assert Night(timeout=300).hold(200).train(2).hold(700).times(Action.END) == [300]
 
 

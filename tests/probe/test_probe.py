@@ -37,3 +37,18 @@ def test_a_rank_may_join_every_thread_fork_and_exit_as_it_likes(bench):
         "dist.destroy_process_group(); sys.exit(9)"
     )
     assert "child 3" in bench.run([sys.executable, "-c", code], exit_code=9).stdout
+
+
+def test_silent_optimizer_steps_are_progress_and_a_compiled_step_is_compiled_once(bench):
+    code = """
+import time, torch
+weight = torch.nn.Parameter(torch.ones(2))
+weight.grad, optimizer, graphs = torch.ones(2), torch.optim.SGD([weight], lr=0.1), []
+step = torch.compile(lambda: optimizer.step(), backend=lambda graph, _: graphs.append(graph) or graph)
+for _ in range(5): step()
+print("graphs", len(graphs))
+for _ in range(40): optimizer.step(); time.sleep(0.2)
+print("trained"); time.sleep(600)
+"""
+    run = bench.run(python(code), "--timeout", "3s", exit_code=124)
+    assert run.stdout == "graphs 1\ntrained\n"

@@ -56,6 +56,57 @@ def test_a_busy_telemetry_thread_is_no_life(bench):
     bench.run(python(code + HANG), *TIGHT, "--busy-timeout", "1h", exit_code=124)
 
 
+@pytest.mark.parametrize(
+    "evaluation",
+    [
+        "for i in range(30): score(i)",
+        "list(concurrent.futures.ThreadPoolExecutor(2).map(score, range(60)))",
+        "subprocess.run(['sh', '-c', 'for i in $(seq 30); do echo scored prompt $i; sleep 0.3; done'])",
+    ],
+    ids=["main thread", "pool", "child"],
+)
+def test_an_evaluation_that_only_prints_its_count_is_life(bench, evaluation):
+    code = "import concurrent.futures, subprocess, time\nprint('step 1'); print('step 2')\n"
+    code += f"def score(i): time.sleep(0.3); print('scored prompt', i)\n{evaluation}"
+    assert bench.run(python(code), *TIGHT).folders("incident") == []
+
+
+def test_a_monitor_threads_count_hides_no_hang(bench):
+    code = """
+import itertools, threading, time
+def monitor():
+    for i in itertools.count(): print(f"monitor: iteration {i}, load 3"); time.sleep(0.5)
+threading.Thread(target=monitor, daemon=True).start()
+"""
+    run = bench.run(python(code + STEPS + HANG), *TIGHT, exit_code=124)
+    assert "HANG: no progress" in run.stderr
+
+
+def test_steps_that_a_loggers_thread_prints_are_progress(bench):
+    code = """
+import queue, threading, time
+lines = queue.Queue()
+threading.Thread(target=lambda: [print(line) for line in iter(lines.get, None)]).start()
+print("epoch 0"); print("epoch 1")
+for step in range(45): lines.put(f"step {step} loss {1 / (step + 2):.4f}"); time.sleep(0.2)
+lines.put(None)
+"""
+    assert bench.run(python(code), *TIGHT, "--busy-timeout", "3s").folders("incident") == []
+
+
+@pytest.mark.parametrize(("size", "exit_code"), [(100_000, 0), (100, 124)], ids=["upload", "chatter"])
+def test_a_trackers_upload_is_life_and_its_chatter_is_not(bench, size, exit_code):
+    (bench.folder / "wandb-core").write_text(f"""
+import socket, time
+server = socket.create_server(('127.0.0.1', 0))
+client, (peer, _) = socket.create_connection(server.getsockname()), server.accept()
+for _ in range({80 if exit_code == 0 else 9999}):
+    client.sendall(bytes({size})); peer.recv({size}, socket.MSG_WAITALL); sum(range(500_000)); time.sleep(0.1)
+""")
+    code = "import subprocess, sys\nprint('step 1')\nsubprocess.run([sys.executable, 'wandb-core'])"
+    bench.run(python(code), *TIGHT, exit_code=exit_code)
+
+
 def test_a_flood_of_log_text_is_no_life(bench):
     code = "import time\nprint('step 1')\nwhile True: print('queue is empty ' * 2000); time.sleep(0.1)"
     bench.run(python(code), *TIGHT, exit_code=124)

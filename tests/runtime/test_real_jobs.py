@@ -71,6 +71,34 @@ def test_long_healthy_phases_are_spared_and_each_rank_has_its_own_log(bench):
         ]
 
 
+def test_by_default_the_stop_is_planned_for_the_timeout_of_the_call_that_waits(bench):
+    run = bench.spawn([*SUPERVISE, "--run-dir", "run", "--dump-after", "8s", "--", *torchrun("patient.py")])
+
+    def stalled_for(seconds):
+        status = run.read("status.json")
+        assert run.process.poll() is None, run.console
+        return status if status["stalled_for"] >= seconds else None
+
+    for name, minutes, long_enough in (("world", 50, 0), ("side", 100, 0), ("call", 80, 0), ("thread", 50, 20)):
+        run.wait_for(f"begins {name}")
+        wait_until(lambda: 0 < minutes * 60 - (stalled_for(0)["stop_in"] or 0) < 240, name, lambda: run.console)  # noqa: B023
+        wait_until(lambda: stalled_for(long_enough))  # noqa: B023 (longer than a proof would take)
+        (bench.folder / name).touch()
+    assert run.expect(0).folders("incident") == []
+    assert "timeout= in init_process_group" in run.stderr
+
+
+def test_a_rank_that_is_stopped_inside_a_collective_is_named(bench):
+    run = bench.run(torchrun("ddp.py", "--fault", "stop_inside"), exit_code=124)
+    assert (run.verdict()["cause"], run.verdict()["culprit_ranks"]) == ("rank-absent", [1])
+    assert "CONT" not in str(run.verdict()["next_steps"])
+
+
+def test_a_finished_job_is_not_run_again_when_a_rank_aborts_at_exit(bench):
+    run = bench.run(torchrun("ddp.py", "--fault", "abort_at_exit"), "--max-restarts", 2, exit_code=1)
+    assert len(run.read("run.json")["attempts"]) == 1 and "while exiting" in run.verdict()["summary"]
+
+
 def test_a_crash_ends_with_the_first_error(bench):
     run = bench.run(torchrun("ddp.py", "--fault", "bad_value"), exit_code=1)
     assert_blames(run.verdict(), "user-error", 1, "bad_value")

@@ -80,6 +80,36 @@ def test_a_stop_signal_reaches_the_job_once_and_is_never_followed_by_a_restart(b
     assert run.expect(128 + number).stdout.split() == ["ready", "handled", "saved"]
 
 
+@pytest.mark.parametrize("wrapper", [[], ["sh", "-c", '"$@"; true', "-"]], ids=["alone", "below a shell"])
+def test_a_job_that_works_on_after_a_signal_outlives_every_limit_of_ours(bench, wrapper):
+    code = "import itertools, os, signal, time\nsignal.signal(15, lambda *_: globals().update(told=step))\n"
+    code += "for step in itertools.count():\n    print('step', step); time.sleep(0.2)\n"
+    code += "    if step > globals().get('told', step) + 30: exit(print('saved'))"
+    run = bench.start([*wrapper, *python(code)], "--grace", "1s", env={"SUPERVISE_TERMINATION_GRACE": "3s"})
+    run.wait_for("step 2")
+    run.process.terminate()
+    assert "saved" in run.expect(143).stdout
+
+
+def test_a_job_that_shows_no_life_after_a_signal_is_killed(bench):
+    code = "import signal, time\nsignal.signal(15, signal.SIG_IGN)\nprint('ready')\ntime.sleep(600)"
+    run = bench.start(python(code), *PATIENT, env={"SUPERVISE_TERMINATION_GRACE": "3s"})
+    run.wait_for("ready")
+    run.process.terminate()
+    run.expect(143)
+    assert bench.survivors() == []
+
+
+def test_a_second_signal_is_passed_on_too(bench):
+    code = "import signal\nsignal.signal(1, lambda *_: print('reloaded'))\nprint('ready')\n"
+    run = bench.start(python(code + UNTIL_TOLD), *PATIENT, "--grace", "1h")
+    run.wait_for("ready")
+    run.process.send_signal(signal.SIGHUP)
+    run.wait_for("reloaded")
+    run.process.terminate()
+    run.expect(129)
+
+
 def test_other_signals_are_passed_on(bench):
     run = bench.start(
         python("import signal; signal.signal(10, lambda *_: exit()); print('ready')\n" + UNTIL_TOLD), *PATIENT
@@ -121,19 +151,6 @@ def test_on_a_terminal(bench):
     assert shown.count(b"interrupted") == 1
 
 
-@pytest.mark.parametrize("reader", ["stalled", "closed"])
-def test_a_bad_reader_does_not_hold_the_job_up(bench, reader):
-    code = "import os\nfor _ in range(100): os.write(1, bytes(1 << 20))\nopen('finished', 'w')"
-    run = bench.start(python(code), *PATIENT, stdout=subprocess.PIPE)
-    if reader == "stalled":
-        wait_until((bench.folder / "finished").exists)
-        assert len(run.process.stdout.read()) >= 64 << 20
-    run.process.stdout.close()
-    run.expect(0)
-    assert (bench.folder / "finished").exists()
-    assert ("did not reach it" in run.stderr) == (reader == "stalled")
-
-
 def test_closed_standard_streams(bench):
     bench.run(
         ["sh", "-c", "echo out; echo err >&2; exit 4"], exit_code=4, prefix=["sh", "-c", '"$@" <&- >&- 2>&-', "-"]
@@ -161,18 +178,55 @@ def test_a_full_disk_stops_no_healthy_job_and_hides_no_hang(bench):
     assert "step 29 " in run.stdout and "HANG" in run.stderr
 
 
-def test_daemons_are_cleared_away_and_strangers_are_not(bench):
+def test_after_a_hang_daemons_are_cleared_away_and_strangers_are_not(bench):
     with subprocess.Popen(["sleep", "600"]) as stranger:
         try:
-            run = bench.run(["sh", "-c", "setsid env -i sleep 600 & echo $!"])
-            assert not psutil.pid_exists(int(run.stdout)) and stranger.poll() is None
+            run = bench.run(["sh", "-c", "setsid env -i sleep 600 & echo $!; echo step 1; sleep 600"], exit_code=124)
+            assert not psutil.pid_exists(int(run.stdout.split()[0])) and stranger.poll() is None
         finally:
             stranger.kill()
 
 
+@pytest.mark.parametrize("detach", ["setsid", "nohup", ""])
+def test_after_a_success_what_was_left_behind_lives_on_and_is_still_heard(bench, detach):
+    run = bench.start(["sh", "-c", f'{detach} "$@" &', "-", *python(UNTIL_TOLD + "print('uploaded')")]).expect(0)
+    (bench.folder / "go").touch()
+    wait_until(lambda: run.stdout == "uploaded\n", "the upload", lambda: run.console)
+    wait_until(lambda: not bench.survivors())
+
+
+@pytest.mark.skipif(not can_unshare("--mount"), reason="needs a mount namespace")
+def test_after_a_success_only_what_holds_a_gpu_is_stopped(bench):
+    device = (
+        'mkdir dev; touch dev/nvidia-uvm dev/null; mount --bind /dev/null dev/null; mount --rbind dev /dev; exec "$@"'
+    )
+    job = ["sh", "-c", "setsid sleep 600 3</dev/nvidia-uvm & echo $!; setsid sleep 600 & echo $!"]
+    run = bench.start(job, prefix=["unshare", "--mount", "sh", "-c", device, "-"]).expect(0)
+    assert [psutil.pid_exists(int(pid)) for pid in run.stdout.split()] == [False, True]
+
+
 def test_a_logging_loop_and_a_daemon_that_looks_like_a_rank_do_not_spoil_a_success(bench):
     script = '(while sleep 0.5; do echo $RANDOM; done) & RANK=0 "$@" & echo step 1'
-    bench.run(["bash", "-c", script, "-", *python("import time; time.sleep(600)")], "--timeout", "1s")
+    bench.start(["bash", "-c", script, "-", *python("import time; time.sleep(600)")], "--timeout", "1s").expect(0)
+
+
+@pytest.mark.parametrize(
+    ("ending", "attempts"),
+    [("", 1), ("1 / 0", 2), ("os.abort()", 2)],
+    ids=["finished", "raised", "aborted before its end"],
+)
+def test_a_job_that_aborts_at_exit_is_run_again_only_if_it_had_not_finished(bench, ending, attempts):
+    code = f"import atexit, os\natexit.register(os.abort)\nprint('step 1')\n{ending}"
+    run = bench.run(python(code), "--max-restarts", 1, exit_code=134)
+    assert len(run.read("run.json")["attempts"]) == attempts, run.console
+
+
+def test_a_working_folder_that_cannot_be_written(bench):
+    prefix = ["sh", "-c", 'cd /proc && exec "$@"', "-"]
+    run = bench.spawn([*prefix, *SUPERVISE, "--", "echo", "ran"], env={"TMPDIR": str(bench.folder)}).expect(0)
+    (log,) = bench.folder.glob("supervise-*/supervise-runs/*/attempt-0/*.log")
+    assert run.stdout == log.read_text() == "ran\n" and str(log.parents[1]) in run.stderr
+    bench.start(["echo", "ran"], run_dir="/proc/asked-for").expect(125)
 
 
 def test_a_child_that_came_through_exec_is_not_the_jobs(bench):
