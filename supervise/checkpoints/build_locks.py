@@ -8,6 +8,10 @@ from typing import NamedTuple
 import psutil
 
 from supervise.checkpoints.writers import open_files
+from supervise.model.capture import Capture, Process
+from supervise.system.deadline import call_within
+
+_PATIENCE = 5.0
 
 
 class BuildLock(NamedTuple):
@@ -49,3 +53,25 @@ def _is_alive(process: psutil.Process) -> bool:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+class BuildLocks:
+    """Noted before a stop, and cleared after it."""
+
+    def __init__(self, processes: Sequence[Process], captures: Sequence[Capture]) -> None:
+        building = [
+            seen.process.pid
+            for capture in captures
+            for seen in capture.processes
+            for snapshot in seen.snapshots
+            if any(frame.file.endswith("cpp_extension.py") for thread in snapshot for frame in thread.frames)
+        ]
+        self._locks: list[BuildLock] = []
+        with contextlib.suppress(OSError):
+            self._locks = call_within(_PATIENCE, lambda: find_build_locks([one.pid for one in processes], building))
+
+    def clear(self) -> list[str]:
+        """Returns the paths that it has removed."""
+        with contextlib.suppress(OSError):
+            return call_within(_PATIENCE, lambda: remove_build_locks(self._locks)) if self._locks else []
+        return []

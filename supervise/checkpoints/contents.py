@@ -41,6 +41,7 @@ class Contents(msgspec.Struct, omit_defaults=True):
     doubt: str = ""
     foreign: str = ""  # why it cannot be checked
     unreadable: str = ""
+    begun: float = 0.0  # the time of its oldest file
 
 
 class Folder(NamedTuple):
@@ -82,6 +83,7 @@ def merge(views: Sequence[Contents]) -> Contents:
         max(view.doubt for view in views),
         max(view.foreign for view in views),
         max(view.unreadable for view in views),
+        min(view.begun for view in views),
     )
 
 

@@ -97,7 +97,7 @@ class _Search:
                 if error.errno not in (errno.EACCES, errno.ENOENT):
                     raise
                 if error.errno == errno.EACCES and (names.names_a_save(name) or names.says_checkpoint(name)):
-                    yield self._candidate(path, own_layout.UNKNOWN.name)
+                    yield self._candidate(path, own_layout.FOLDER.name)
         for folders in series.values():
             yield from self._look_at_series(folders, depth + 1)
 
@@ -115,7 +115,7 @@ class _Search:
                 # Several empty `step_N` are more likely made ahead, for results.
                 alone = len(folders) == 1 and names.numbers_in(folder.name).step is not None
                 just_made = not _shape(folder) and (alone or names.says_checkpoint(folder.name))
-                claimed = own_layout.UNKNOWN.name if own_layout_series or just_made else None
+                claimed = own_layout.FOLDER.name if own_layout_series or just_made else None
             if claimed:
                 yield self._candidate(folder.path, claimed)
             else:

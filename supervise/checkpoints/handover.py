@@ -28,6 +28,19 @@ def resume_arguments(template: str | None, checkpoint: Checkpoint) -> tuple[str,
     return tuple(_PLACEHOLDER.sub(lambda match: values[match[1]], word) for word in shlex.split(template or ""))
 
 
+def path_in_command(template: str | None, command: Sequence[str]) -> str | None:
+    """What the command itself gives to the flag that --resume-arg would add."""
+    words = shlex.split(template or "")
+    for before, word in zip(("", *words), words, strict=False):
+        if not word.endswith("{checkpoint}"):
+            continue
+        flag = word.removesuffix("{checkpoint}").rstrip("=") or before
+        for given, value in zip(command, (*command[1:], ""), strict=True):
+            if flag and given.partition("=")[0] == flag:
+                return given.partition("=")[2] or value
+    return None
+
+
 def check_options(options: Options, command: Sequence[str]) -> None:
     if re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", options.checkpoint_dir or ""):
         raise SuperviseError("--checkpoint-dir is a URL, and only folders can be read.", "Give a mounted path.")
@@ -45,9 +58,10 @@ def check_options(options: Options, command: Sequence[str]) -> None:
 
 
 def read_script(command: Sequence[str]) -> str:
-    """The text of the scripts that the command names. It may block, and is only ever searched for words."""
+    """The text of the scripts and configs that the command names. It may block, and is only searched for words."""
     texts = []
-    for word in [word for word in command if word.endswith((".py", ".sh"))][:4]:
+    words = (piece.rpartition("=")[2] for word in command for piece in word.split())
+    for word in [word for word in words if word.endswith((".py", ".sh", ".yaml", ".yml", ".json", ".toml"))][:8]:
         with contextlib.suppress(OSError, ValueError):
             if os.path.isfile(word):
                 with open(word, "rb") as file:
@@ -59,12 +73,18 @@ def forecast(options: Options, command: Sequence[str], script: str) -> str | Non
     """Whether a resume will work. It is a reading of the script's text, so it warns and never refuses."""
     if not options.checkpoint_dir:
         return "a restart runs the same command again: no --checkpoint-dir is given" if options.max_restarts else None
-    return f"resumes from the newest complete checkpoint in {options.checkpoint_dir}{_way(options, command, script)}"
+    way = _way(options, command, script)
+    return f"resumes from this job's newest complete checkpoint in {options.checkpoint_dir}{way}"
+
+
+def framework_call(script: str) -> str:
+    """The call that the probe will pass a checkpoint to, as far as the script's text shows one."""
+    trainer = re.search(r"\b(?:transformers|trl)\b", script) and re.search(r"Trainer\b", script)
+    return "Trainer.train" if trainer else "Lightning's fit" if "lightning" in script and "Fabric" not in script else ""
 
 
 def _way(options: Options, command: Sequence[str], script: str) -> str:
-    trainer = re.search(r"\b(?:transformers|trl)\b", script) and re.search(r"Trainer\b", script)
-    hooked = "Trainer.train" if trainer else "Lightning's fit" if "lightning" in script else ""
+    hooked = framework_call(script)
     if options.resume_arg:
         shell = len(command) > 2 and os.path.basename(command[0]) in ("sh", "bash", "zsh") and "-c" in command[1:3]
         if shell and not re.search(r"\$\{?[@*0-9]", " ".join(command)):

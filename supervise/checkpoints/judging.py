@@ -9,18 +9,22 @@ from typing import NamedTuple
 
 from supervise.checkpoints import names
 from supervise.checkpoints.contents import Contents, Finding, State, merge
-from supervise.checkpoints.formats import FORMATS, own_layout, torch_save
+from supervise.checkpoints.formats import FORMATS, own_layout, safetensors, torch_save
 from supervise.checkpoints.survey import Listing
 from supervise.model.run import Checkpoint
+
+_OWN_FORMATS = (torch_save.NAME, safetensors.FORMAT.name, own_layout.FOLDER.name)
 
 
 class Fullness(IntEnum):
     """What a series of loose files holds. A lesser one is chosen only if the job saves nothing fuller."""
 
-    NAMED = 0  # only its names say that it is one
-    WEIGHTS = 1
-    COUNTED = 2  # a step, and something that we do not know
-    FULL = 3
+    DERIVED = 0  # its name says that it is an average of weights, or a file to start from
+    NAMED = 1  # only its names say that it is one
+    WEIGHTS = 2
+    COUNTED = 3  # a step, and something that we do not know
+    MODEL = 4  # a model among other things, but no optimizer
+    FULL = 5
 
 
 class Judged(NamedTuple):
@@ -69,8 +73,13 @@ def _judge_series(saves: list[Contents], marker: str | None) -> list[Judged]:
 
 def _fullness(saves: list[Contents]) -> Fullness:
     traits = set().union(*(save.traits for save in saves))
-    if torch_save.TRAINING_STATE in traits or any(map(_is_folder, saves)):
+    path, trains = saves[0].path, torch_save.OPTIMIZER in traits or saves[0].format not in _OWN_FORMATS
+    if names.names_a_start_file(os.path.basename(path)) or (names.names_an_average(path) and not trains):
+        return Fullness.DERIVED
+    if trains or any(map(_is_folder, saves)):
         return Fullness.FULL
+    if torch_save.TRAINING_STATE in traits:
+        return Fullness.MODEL
     if torch_save.COUNTS in traits:
         return Fullness.COUNTED
     if torch_save.WEIGHTS in traits:
@@ -91,7 +100,7 @@ def _judge_one(save: Contents, before: Contents | None) -> Finding:
         return Finding(State.UNKNOWN, save.foreign)
     if save.doubt and finding.state in (State.COMPLETE, State.TORN):
         return Finding(State.DOUBTFUL, save.doubt if finding.state is State.COMPLETE else finding.reason)
-    if not save.sizes and save.format != own_layout.UNKNOWN.name and finding.state is State.TORN:
+    if not save.sizes and save.format != own_layout.FOLDER.name and finding.state is State.TORN:
         return Finding(State.TORN, "it is empty")
     return finding
 

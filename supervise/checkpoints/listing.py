@@ -1,9 +1,14 @@
 """What one node can tell by itself of a checkpoint directory. Changes nothing."""
 
+import os
+from collections.abc import Callable, Sequence
+
 from supervise.checkpoints.choosing import Choice, choose, needs_everything
 from supervise.checkpoints.contents import State
-from supervise.checkpoints.discovery import discover
+from supervise.checkpoints.discovery import Candidate, discover
 from supervise.checkpoints.judging import Judged, judge_all
+from supervise.checkpoints.lineage import Lineage
+from supervise.checkpoints.ownership import Owner
 from supervise.checkpoints.survey import survey
 
 
@@ -13,18 +18,49 @@ def list_checkpoints(root: str, marker: str | None) -> list[Judged]:
 
 
 def choose_here(root: str, marker: str | None) -> Choice:
-    listing = survey(root, discover(root, marker), everything=False)
-    choice = choose(judge_all([listing], marker))
-    return choose(list_checkpoints(root, marker)) if needs_everything([listing], choice) else choice
+    """Of all that is there, whoever saved it."""
+    return _choose(root, discover(root, marker), marker, choose)
 
 
-def newest_step(root: str, marker: str | None, sees_all: bool) -> int | None:
+def choose_own(root: str, marker: str | None, lineage: Lineage) -> Choice:
+    owner = Owner(lineage)
+    own = [one for one in find_candidates(root, marker, lineage.folders) if owner.may_own(one.path)]
+    return _choose(root, own, marker, lambda judged: owner.choose(judged, ()))
+
+
+def choose_if_complete(root: str, marker: str | None, path: str) -> Choice:
+    found = [one for one in find_candidates(root, marker, [os.path.dirname(path)]) if one.path == path]
+    return _choose(root, found, marker, choose)
+
+
+def find_candidates(root: str, marker: str | None, folders: Sequence[str]) -> list[Candidate]:
+    """In these folders, which may lie outside `root`."""
+    found = {
+        Candidate(os.path.normpath(os.path.join(folder, one.path)), one.format)
+        for folder in folders
+        for one in discover(os.path.join(root, folder).rstrip("/") or "/", marker)
+    }
+    return sorted(found)
+
+
+def _choose(
+    root: str, candidates: Sequence[Candidate], marker: str | None, pick: Callable[[list[Judged]], Choice]
+) -> Choice:
+    listing = survey(root, candidates, everything=False)
+    choice = pick(judge_all([listing], marker))
+    if needs_everything([listing], choice):
+        return pick(judge_all([survey(root, candidates, everything=True)], marker))
+    return choice
+
+
+def newest_step(root: str, marker: str | None, lineage: Lineage, sees_all: bool) -> int | None:
     """Where shards lie on other nodes' disks no save is complete here, and one whose files here are whole counts."""
-    if chosen := choose_here(root, marker).chosen:
+    lineage = lineage if lineage.folders else lineage.with_folders([""])
+    if chosen := choose_own(root, marker, lineage).chosen:
         return chosen.step
     if sees_all:
         return None
-    judged = judge_all([survey(root, discover(root, marker), everything=False)], marker)
+    judged = judge_all([survey(root, find_candidates(root, marker, lineage.folders), everything=False)], marker)
     partial = [one.contents.step for one in judged if one.state in (State.TORN, State.DOUBTFUL)]
     # The very newest may be torn; the one before it had been left behind.
     return partial[1] if len(partial) > 1 else None

@@ -21,6 +21,14 @@ _LOG = re.compile(
     r"|tfevents|heartbeat",
     re.I,
 )
+_AVERAGE = re.compile(r"(?<![a-z])(?:ema|swa|avg|averaged?)(?![a-z])", re.I)
+_START_FILE = re.compile(r"pre_?trained|(?<![a-z])(?:init|initial|teacher|warm_?start)(?![a-z])", re.I)
+# Words that say what a save is, and not whose.
+_GENERIC_WORD = re.compile(
+    r"(?:checkpoint|ckpt|chkpt|snapshot|save|model|weight|state|dict|backup|output|out|step|iter|iteration|update|epoch)s?"
+    r"|saved|best|last|latest|final|resume|periodic|interval|train|training|global|optim|optimizer|ema|swa|avg|tmp|temp"
+    r"|rank|node|shard|part|val|loss|acc|[mtpde]p"
+)
 
 
 class Numbers(NamedTuple):
@@ -83,6 +91,36 @@ def suggests_state(name: str) -> bool:
 def names_a_part(name: str) -> bool:
     """One file of several that make a save: a rank's, or the optimizer's."""
     return bool(_PART.search(name)) or "optim" in name.lower()
+
+
+def names_an_average(path: str) -> bool:
+    return bool(_AVERAGE.search(path))
+
+
+def names_a_start_file(name: str) -> bool:
+    """`pretrained.pt`, but not `pretrained_step_500.pt`, which a job may well have saved."""
+    return bool(_START_FILE.search(name)) and numbers_in(name).number is None
+
+
+def own_words(name: str) -> tuple[str, ...]:
+    """What tells one job's saves from another's: `("bert",)` in `bert_step_20-val_loss=0.3.pt`."""
+    return (
+        ()
+        if "best" in name.lower()
+        else tuple(word for word in _unusual_words(re.sub(r"[a-z_]+=", "", stem(name))) if len(word) > 2)
+    )
+
+
+def _unusual_words(name: str) -> list[str]:
+    words = re.findall(r"[a-z]+", name.lower())
+    return [word for word in words if not _GENERIC_WORD.fullmatch(word)]
+
+
+def is_generic_folder(name: str) -> bool:
+    """`checkpoints`, `best` or `step_20`, but not `expA`, `v2` or a date."""
+    if _unusual_words(name) or not re.search(r"[A-Za-z]", name):
+        return False
+    return not re.search(r"\d", name) or names_a_save(name) or bool(_PART.search(name))
 
 
 def is_temporary(name: str) -> bool:

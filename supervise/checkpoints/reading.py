@@ -43,6 +43,7 @@ def read_folder(folder: str, contents: Contents) -> None:
         elif not names.is_temporary(os.path.basename(name)):
             contents.sizes[name] = status.st_size
             contents.modified = max(contents.modified, status.st_mtime)
+            contents.begun = min(contents.begun or status.st_mtime, status.st_mtime)
             with noting_faults(contents, name):
                 _check_file(folder, name, contents)
     contents.modified = contents.modified or os.stat(folder).st_mtime

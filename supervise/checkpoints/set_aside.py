@@ -22,22 +22,22 @@ _POINTER_NAME = re.compile(r"(?:latest|last)(?:[-_]\w+)?(?:\.txt)?")
 
 def set_aside(root: str, choice: Choice, batch: str) -> dict[str, str]:
     """Returns where each path went, for those that this call moved. `batch` is the same on every node."""
-    if choice.chosen:
+    if choice.chosen and not os.path.isabs(choice.chosen.path):
         _mend_framework_pointer(root, choice.chosen, batch)
         for torn in choice.to_set_aside:
             _mend_other_pointers(root, torn, choice.chosen.path, batch)
-    moved = {path: _move(root, path, batch) for path in choice.to_set_aside}
+    moved = {path: move_aside(root, path, batch) for path in choice.to_set_aside}
     return {path: place for path, place in moved.items() if place}
 
 
-def _places(root: str, path: str, batch: str) -> Iterator[str]:
+def _places(root: str, path: str, batch: str, suffix: str) -> Iterator[str]:
     """Where to keep `path`, best first: never in the folder that it lies in, if that can be helped."""
     real = os.path.realpath(root)
     parent, name = os.path.split(real)
     if "/" not in path and name and real != os.path.realpath(os.curdir):
         yield os.path.join(parent, f".{name}{names.SET_ASIDE}", batch, path)
     # The suffix hides it from a recursive search for *.pt.
-    kept = os.path.join(batch, f"{path}.torn")
+    kept = os.path.join(batch, path + suffix)
     if "/" in path or not accelerate.is_automatic(os.path.join(real, path)):
         yield os.path.join(root, names.SET_ASIDE, kept)
     if "/" in path:  # a link or a mount leads to another filesystem
@@ -47,9 +47,9 @@ def _places(root: str, path: str, batch: str) -> Iterator[str]:
             yield os.path.join(folder, names.SET_ASIDE, kept)
 
 
-def _make_place(root: str, path: str, batch: str) -> Iterator[str]:
+def make_place(root: str, path: str, batch: str, suffix: str = ".torn") -> Iterator[str]:
     device = os.stat(os.path.dirname(os.path.join(root, path))).st_dev
-    for place in _places(root, path, batch):
+    for place in _places(root, path, batch, suffix):
         home = place[: place.rindex(f"{names.SET_ASIDE}/")]
         with contextlib.suppress(OSError):
             if os.stat(os.path.dirname(home)).st_dev == device:
@@ -57,12 +57,12 @@ def _make_place(root: str, path: str, batch: str) -> Iterator[str]:
                 yield place
 
 
-def _move(root: str, path: str, batch: str) -> str | None:
+def move_aside(root: str, path: str, batch: str) -> str | None:
     source = os.path.join(root, path)
     if not os.path.lexists(source):
         return None
     problem = OSError(errno.EACCES, "there is no folder on its filesystem that it can be moved to", source)
-    for place in _make_place(root, path, batch):
+    for place in make_place(root, path, batch):
         try:
             os.rename(source, place)
         except FileNotFoundError:  # another node was first
@@ -85,7 +85,7 @@ def _mend_framework_pointer(root: str, chosen: Checkpoint, batch: str) -> None:
     elif chosen.format == megatron.FORMAT.name:
         tracker = os.path.join(folder, megatron.POINTER)
         if files.read_pointer(os.path.join(root, tracker)) not in (None, str(chosen.step)):
-            _move(root, os.path.join(folder, megatron.BINARY_POINTER), batch)
+            move_aside(root, os.path.join(folder, megatron.BINARY_POINTER), batch)
             _rewrite(root, tracker, str(chosen.step), batch)
 
 
@@ -126,7 +126,7 @@ def _relink(root: str, path: str, target: str, batch: str) -> None:
 
 def _keep_copy(root: str, path: str, batch: str) -> str:
     """Copy a pointer, under a name that no other node picks. Returns a free name beside the copy."""
-    for place in _make_place(root, path, batch):
+    for place in make_place(root, path, batch):
         copy = f"{place.removesuffix('.torn')}.{secrets.token_hex(3)}"
         shutil.copy2(os.path.join(root, path), copy, follow_symlinks=False)
         return f"{copy}.new"

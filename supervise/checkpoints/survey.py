@@ -126,4 +126,5 @@ def read_contents(root: str, candidate: Candidate) -> Contents:
     except OSError as error:
         contents.unreadable = f"{os.path.basename(error.filename or path)} cannot be read: {error.strerror}"
         contents.modified = contents.modified or _modified(os.path.dirname(path))
+    contents.begun = contents.begun or contents.modified
     return contents

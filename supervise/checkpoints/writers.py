@@ -3,14 +3,16 @@
 import contextlib
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from supervise.checkpoints import names
+from supervise.checkpoints import names, reading
+from supervise.system.deadline import Pending
 
 # A save may pause for this long and still count as writing: with a file open, and between two files.
 QUIET_WHILE_OPEN = 10.0
 QUIET_BETWEEN_FILES = 3.0
+GLANCE_SECONDS, _SLOW_FILESYSTEM_SECONDS = 0.5, 30.0
 FOLDERS_FOLLOWED = 2
 MAX_DEPTH = 6
 
@@ -47,6 +49,22 @@ def find_writer(root: str, paths: Iterable[str]) -> OpenFile | None:
     return None
 
 
+def wait_for_rest(root: str, paths: Iterable[str]) -> str | None:
+    """A save that looks torn may be under way on another host. Returns one that changes while it is watched."""
+    before = {path: last_change(os.path.join(root, path)) for path in paths}
+    age = min((abs(time.time() - changed) for changed in before.values()), default=QUIET_BETWEEN_FILES)
+    time.sleep(max(QUIET_BETWEEN_FILES - age, 0))
+    return next((path for path, changed in before.items() if last_change(os.path.join(root, path)) > changed), None)
+
+
+def last_change(path: str) -> float:
+    try:
+        inside = [status for _, status in reading.files_below(path) if status] if os.path.isdir(path) else []
+        return max(status.st_mtime for status in inside or [os.stat(path)])
+    except OSError:  # another node has set it aside
+        return 0.0
+
+
 def _is_saved_state(root: str, path: str) -> bool:
     """Not a log: a hung job may go on writing those for ever."""
     *folders, name = os.path.relpath(path, root).split("/")
@@ -57,14 +75,29 @@ def _is_saved_state(root: str, path: str) -> bool:
 
 
 class SaveWatch:
-    """Tells whether a save is under way. It reads the filesystem, so it may block."""
+    """Tells whether a save is under way."""
 
     def __init__(self, root: str) -> None:
         self._root = root
         self._seen: dict[str, tuple[int, float]] = {}
         self._changed: dict[str, float] = {}
+        self._poll: Pending[bool] | None = None
+        self._polled_at = 0.0
 
-    def is_saving(self, pids: Iterable[int]) -> bool:
+    def poll(self, pids: Sequence[int]) -> bool:
+        """A filesystem that is slow to answer may be busy with the save; one that never answers is not waited for."""
+        if not pids:
+            return False
+        if self._poll is None or self._poll.done:
+            self._poll, self._polled_at = Pending(lambda: self._is_saving(pids)), time.monotonic()
+        try:
+            return self._poll.result(GLANCE_SECONDS)
+        except TimeoutError:
+            return time.monotonic() - self._polled_at < _SLOW_FILESYSTEM_SECONDS
+        except OSError:
+            return False
+
+    def _is_saving(self, pids: Iterable[int]) -> bool:
         root = os.path.realpath(self._root)
         quiet = dict.fromkeys(_newest_files(root, MAX_DEPTH), QUIET_BETWEEN_FILES)
         quiet.update({file.path: QUIET_WHILE_OPEN for file in open_files(pids, root) if file.writable})

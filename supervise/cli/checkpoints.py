@@ -9,7 +9,9 @@ import click
 import msgspec
 
 from supervise.checkpoints.choosing import Choice, choose
+from supervise.checkpoints.contents import State
 from supervise.checkpoints.listing import choose_here, list_checkpoints
+from supervise.checkpoints.ownership import home_of
 from supervise.errors import SuperviseError
 from supervise.model.run import Checkpoint
 from supervise.parse.masking import printable
@@ -43,6 +45,9 @@ def command(directory: str, as_json: bool, newest: bool, marker: str | None) -> 
         _print_json([one.record(root) for one in judged])
     else:
         _print_table([one.record("") for one in judged])
+        homes = {home_of(one.path) for one in judged if one.state is State.COMPLETE}
+        if len(homes) > 1:
+            click.echo("These lie in several folders. A start takes only its own job's; what follows is of them all.")
         click.echo(_shown(_outlook(choose(judged), directory)))
     return 0
 

@@ -77,6 +77,7 @@ class Probes:
 
     def __init__(self, address: str, is_ours: Callable[[int], bool]) -> None:
         self.peers: dict[int, Peer] = {}
+        self.has_reported = False  # some probe follows a job that trains
         self.steps_taken = 0  # changes of the steps and the updates that ranks report
         self.finished: dict[int, None] = {}  # the pids whose script ended without an exception, oldest first
         self._questions: list[tuple[int, dict[str, Any]]] = []
@@ -203,10 +204,11 @@ class Probes:
             elif b"\n" in data:
                 *lines, peer.unread = peer.unread.split(b"\n")
                 for line in lines:
-                    with contextlib.suppress(msgspec.MsgspecError):
-                        self._take(pid, peer, msgspec.json.decode(line, type=_Message))
+                    with contextlib.suppress(msgspec.MsgspecError, ValueError, TypeError):
+                        self._take(pid, peer, _decode(line))
 
     def _take(self, pid: int, peer: Peer, message: _Message) -> None:
+        self.has_reported |= not message.finished
         if message.identity:
             peer.identity = message.identity
         elif message.status:
@@ -231,6 +233,12 @@ class Probes:
             self._selector.unregister(peer.connection)
             peer.connection.close()
         peer.connection, peer.unread = None, bytearray()
+
+
+def _decode(line: bytes | bytearray) -> _Message:
+    if line.startswith((b'{"note"', b'{"question"')):  # these may hold a path that is not UTF-8
+        return _Message(**json.loads(line))
+    return msgspec.json.decode(line, type=_Message)
 
 
 def _send(connection: socket.socket, message: object) -> None:

@@ -20,6 +20,15 @@ if TYPE_CHECKING:
 _OWNER = "SUPERVISE_PROBE_OWNER"
 _JOINED = "joined"
 _PR_SET_PTRACER = 0x59616D61
+# After a module's import, this function of ours is called. Most Pythons of a job need none, and do not import it.
+_HOOKS = {
+    "torch": ("saves", "hook_torch"),
+    "torch.distributed.checkpoint.filesystem": ("saves", "hook_distributed_save"),
+    "accelerate.accelerator": ("saves", "hook_accelerate"),
+    "transformers.trainer": ("frameworks", "hook_trainer"),
+    "lightning.pytorch.trainer.trainer": ("frameworks", "hook_lightning"),
+    "pytorch_lightning.trainer.trainer": ("frameworks", "hook_lightning"),
+}
 
 
 def start() -> None:
@@ -31,22 +40,17 @@ def start() -> None:
     if is_launcher(command):
         return
     probe = Probe(address, streams)
-    hooks: dict[str, Callable[[Any], None]] = {
-        "torch.distributed.distributed_c10d": probe.follow_process_groups,
-        "torch.optim.optimizer": probe.count_updates,
-    }
+    hooks = {name: probe.hook(*where) for name, where in _HOOKS.items()}
+    hooks["torch.distributed.distributed_c10d"] = probe.follow_process_groups
+    hooks["torch.optim.optimizer"] = probe.count_updates
     sys.meta_path.insert(0, AfterImport(hooks))
-
-    from .frameworks import HOOKS
-
-    for name, hook in HOOKS.items():
-        hooks[name] = probe.before(hook, hooks.get(name))
     probe.claim_rank_from_environment()
     _allow_tracing(int(watchdog))
 
 
 class Probe:
     def __init__(self, address: str, streams: Streams) -> None:
+        self.tells_saves = True
         self._address = address
         self._streams = streams
         self._reporter: Reporter | None = None
@@ -55,13 +59,8 @@ class Probe:
         self._below_a_rank = os.environ.get(_OWNER) == _JOINED
         os.register_at_fork(after_in_child=self._forget_parent)
 
-    def before(self, hook: Callable[[Any, Any], None], then: Callable[[Any], None] | None) -> Callable[[Any], None]:
-        def run(module: Any) -> None:
-            if then:
-                then(module)
-            hook(module, self)
-
-        return run
+    def hook(self, ours: str, function: str) -> Callable[[Any], None]:
+        return lambda module: getattr(__import__(f"{__package__}.{ours}", fromlist=[function]), function)(module, self)
 
     def note(self, note: dict[str, Any]) -> None:
         self._report(lambda reporter: reporter.send({"note": note}))

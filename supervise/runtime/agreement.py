@@ -1,17 +1,21 @@
 """The nodes agree on one checkpoint, and clear away what is torn, before any of them launches."""
 
+import functools
 import os
 import secrets
 import time
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeVar
 
-from supervise.checkpoints.choosing import Choice, choose, needs_everything
-from supervise.checkpoints.discovery import Candidate, discover
+from supervise.checkpoints.choosing import Choice, needs_everything
+from supervise.checkpoints.discovery import Candidate
 from supervise.checkpoints.judging import judge_all
+from supervise.checkpoints.lineage import Lineage
+from supervise.checkpoints.listing import find_candidates
+from supervise.checkpoints.ownership import Owner, home_of
 from supervise.checkpoints.set_aside import set_aside
 from supervise.checkpoints.survey import Listing, fingerprint, newest_of_each_series, survey
-from supervise.checkpoints.writers import find_writer
+from supervise.checkpoints.writers import find_writer, wait_for_rest
 from supervise.cluster.crew import Crew
 from supervise.config import Options
 from supervise.errors import EXIT_REFUSED, EXIT_RETRY_ELSEWHERE, SuperviseError
@@ -27,6 +31,8 @@ _NOT_ALL = (
     EXIT_RETRY_ELSEWHERE,
 )
 
+_NOT_SHARED = "Wait for it or stop it: two jobs must not save in one folder."
+
 Result = TypeVar("Result")
 
 
@@ -35,11 +41,14 @@ class Report(Record, frozen=True):
 
     node: str  # a token of its own, so that it knows itself in the answer
     disk: str = ""  # the same for nodes that see the same files
+    lineage: Lineage = Lineage()
     listing: Listing = Listing()
+    others: Listing = Listing()  # saves whose names do not show them to be this job's
     failure: tuple[str, str, int] | None = None
 
 
 class Answer(Record, frozen=True):
+    lineage: Lineage = Lineage()
     readers: tuple[str, ...] = ()  # one node for each disk
     choice: Choice | None = None  # None: read on
     batch: str = ""
@@ -47,29 +56,37 @@ class Answer(Record, frozen=True):
 
 
 class Agreed(NamedTuple):
+    lineage: Lineage
     choice: Choice
     moved: dict[str, str]  # by this node: from where to where
     newest: list[str]  # of each series on this node's disk
+    homes: set[str]  # of every job that saves there
     held_here: bool  # this node's disk has at least part of the chosen one
     leads: bool  # this is node 0
 
 
 class Agreement:
-    """Three rounds: who sees the same files; what one node of each disk reads there; whether all have cleared up."""
+    """Four rounds: where the run saves; who sees the same files; what one node of each disk reads; the clear-up."""
 
-    def __init__(self, root: str, options: Options, crew: Crew, nnodes: int, attempt: int) -> None:
+    def __init__(self, root: str, options: Options, crew: Crew, nnodes: int, attempt: int, owner: Owner) -> None:
+        self._owner, self._is_first = owner, attempt == 0
+        self._others: list[Candidate] = []
         self._root, self._marker, self._crew, self._nnodes = root, options.checkpoint_marker, crew, nnodes
         self._topic = f"checkpoint-{attempt}"
         self._first_wait = max(options.startup_timeout, PEER_SECONDS)  # nodes start at different times
         self._token = secrets.token_hex(6)
         self._candidates: list[Candidate] = []
         self._newest: list[str] = []
+        self._homes: set[str] = set()
         self._moved: dict[str, str] = {}
         self._present = 0  # on node 0, how many came to the first round
 
     def reach(self, had_one: bool) -> Agreed:
         """`had_one`: an earlier attempt went on from a checkpoint, so finding none is no fresh start."""
-        readers = self._round("disks", self._look, self._pick_readers, self._first_wait).readers
+        mine = Report(self._token, lineage=self._owner.lineage)
+        lineage = self._round("lineage", lambda: mine, self._merge_lineages, self._first_wait).lineage
+        self._owner = self._owner._replace(lineage=lineage)
+        readers = self._round("disks", self._look, self._pick_readers, PEER_SECONDS).readers
         answer = self._read(self._token in readers, everything=False) if readers else Answer(choice=Choice())
         if answer.choice is None:
             answer = self._read(self._token in readers, everything=True)
@@ -82,41 +99,61 @@ class Agreement:
                 f"{self._root} had a complete checkpoint and now has none, so the job would start from scratch.{found}",
                 "Check that it is still mounted, and keep at least two checkpoints under different names.",
             )
+        if lineage.elsewhere and not choice.chosen:
+            raise SuperviseError(
+                f"The job saved {lineage.elsewhere}, outside {self._root}, and would start from scratch.",
+                f"Give --checkpoint-dir {os.path.dirname(lineage.elsewhere)}.",
+            )
         if choice.chosen or choice.to_set_aside:
             self._round("cleared", lambda: self._clear(choice, answer.batch), lambda _: Answer(), PEER_SECONDS)
         held_here = any(choice.chosen and found.path == choice.chosen.path for found in self._candidates)
-        return Agreed(choice, self._moved, self._newest, held_here, self._present > 0)
+        return Agreed(lineage, choice, self._moved, self._newest, self._homes, held_here, self._present > 0)
+
+    def _merge_lineages(self, reports: Mapping[int, Report]) -> Answer:
+        self._present = len(reports)
+        return Answer(functools.reduce(Lineage.merged, (report.lineage for _, report in sorted(reports.items()))))
 
     def _look(self) -> Report:
-        self._candidates = discover(self._root, self._marker)
+        known = self._owner.lineage.folders
+        found = find_candidates(self._root, self._marker, ["", *filter(os.path.isabs, known)])
+        self._homes = {home_of(one.path) for one in found}
+        self._candidates = [one for one in found if self._owner.may_own(one.path)]
+        self._others = [] if known else sorted(set(found) - set(self._candidates))
         self._newest = newest_of_each_series(self._root, self._candidates)
         if writer := find_writer(self._root, self._newest):
             raise SuperviseError(
                 f"Process {writer.pid} is still writing {writer.path}.",
-                "Wait for it or stop it: two jobs must not share a --checkpoint-dir.",
+                _NOT_SHARED,
                 EXIT_RETRY_ELSEWHERE,
             )
-        return Report(self._token, fingerprint(self._root, self._candidates) if self._candidates else "")
+        # Other jobs' files may change between two nodes' looks.
+        disk = fingerprint(self._root, self._candidates) if self._candidates else "others" * bool(self._others)
+        return Report(self._token, disk)
 
     def _pick_readers(self, reports: Mapping[int, Report]) -> Answer:
-        self._present = len(reports)
         first_of_disk = {report.disk: report.node for _, report in sorted(reports.items(), reverse=True) if report.disk}
-        return Answer(tuple(first_of_disk.values()))
+        return Answer(readers=tuple(first_of_disk.values()))
 
     def _read(self, reads: bool, everything: bool) -> Answer:
         def bring() -> Report:
-            return Report(self._token, listing=survey(self._root, self._candidates if reads else [], everything))
+            own, others = (self._candidates, self._others) if reads else ([], [])
+            return Report(
+                self._token, listing=survey(self._root, own, everything), others=survey(self._root, others, False)
+            )
 
         def decide(reports: Mapping[int, Report]) -> Answer:
             listings = [report.listing for _, report in sorted(reports.items())]
-            choice = choose(judge_all(listings, self._marker))
-            if needs_everything(listings, choice):
+            others = judge_all([report.others for _, report in sorted(reports.items())], self._marker)
+            choice = self._owner.choose(judge_all(listings, self._marker), others)
+            if not everything and needs_everything(listings, choice):
                 return Answer()
             return Answer(choice=choice, batch=f"{time.strftime('%Y%m%d-%H%M%S')}-{self._token[:4]}")
 
         return self._round("all" if everything else "newest", bring, decide, PEER_SECONDS)
 
     def _clear(self, choice: Choice, batch: str) -> Report:
+        if self._is_first and (busy := wait_for_rest(self._root, choice.to_set_aside)):
+            raise SuperviseError(f"Something is still writing {busy}.", _NOT_SHARED, EXIT_RETRY_ELSEWHERE)
         self._moved = set_aside(self._root, choice, batch)
         return Report(self._token)
 

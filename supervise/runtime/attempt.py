@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from supervise.capture import nccl
 from supervise.cluster.pace import TICK
+from supervise.errors import SuperviseError
 from supervise.judge.life import is_in_debugger
 from supervise.model.decision import Action, Decision, Ending, EndKind, signal_ending
 from supervise.model.sample import Sample
@@ -69,6 +70,7 @@ class Attempt:
             self._investigator.open_incident(self._sample, decision)
         still_held = stop.carry_out(self._investigator.captures)
         self._investigator.close_incident(ending, self._profiles.reports)
+        self._parts.resumer.end_attempt(ending, self._observer.take_notes(), self._observer.probes.has_reported)
         self._parts.history.end_attempt(ending)
         return Outcome(ending, still_held)
 
@@ -93,7 +95,7 @@ class Attempt:
             self._sample = self._take_sample()
             whole, decision = parts.crew.confer(self._sample)
             parts.directory.journal(whole)
-            parts.history.note_tick(whole, decision, parts.resumer.resumed_at)
+            parts.history.note_tick(whole, decision, parts.resumer.checkpoint, parts.resumer.resumed_at)
             parts.outlets.publish(parts.history.run, whole, decision)
             standby.follow(decision)
             match decision.action:
@@ -134,13 +136,19 @@ class Attempt:
                 job.hurried,
             ) != before:
                 return
-            unconfirmed = self._handover.checkpoint and resumer.resumed_at is None
+            unconfirmed = resumer.checkpoint and resumer.resumed_at is None
             job.wait(min(left, _QUICK_TICK) if unconfirmed else left, or_hang_up=True)
 
     def _urgent_ending(self) -> Ending | None:
         parts, observer = self._parts, self._observer
         sightings, notes = observer.output.take_sightings(), observer.take_notes()
-        return parts.job.failure or parts.resumer.check(sightings, notes, parts.history.previous_attempt)
+        ending = parts.job.failure or parts.resumer.check(sightings, notes, parts.history.previous_attempt)
+        try:
+            for pid, question in () if ending else observer.probes.take_questions():
+                observer.probes.answer(pid, question, parts.resumer.answer(question))
+        except SuperviseError as refusal:  # the probe holds the job until it has been stopped
+            return Ending(EndKind.REFUSED, refusal.exit_code, str(refusal))
+        return ending
 
     def _take_sample(self) -> Sample:
         parts = self._parts
@@ -168,6 +176,8 @@ class Attempt:
 
     def _miss_the_probe(self, sample: Sample) -> None:
         met = sample.training or sample.step is not None
+        if sample.training and not self._observer.probes.has_reported:
+            self._ending = self._ending or self._parts.resumer.miss_the_probe()
         unprobed = met and any(rank.joined for rank in sample.ranks) and not self._observer.probes.peers
         if unprobed and not self._parts.options.no_probe:
             self._warn_once(

@@ -48,11 +48,14 @@ class History:
         self.verdict = self.incident_folder = None
         self._save(attempts=(*self.run.attempts, attempt))
 
-    def note_tick(self, sample: Sample, decision: Decision, resumed_at: int | None) -> None:
+    def note_tick(
+        self, sample: Sample, decision: Decision, checkpoint: Checkpoint | None, resumed_at: int | None
+    ) -> None:
         attempt, now = self.run.attempts[-1], time.time()
         moving = not decision.starting and not decision.stalled_for
         updated = replace(
             attempt,
+            checkpoint=checkpoint,
             resumed_at=resumed_at,
             last_step=attempt.last_step if sample.step is None else sample.step,
             first_progress=attempt.first_progress or (now if moving else None),

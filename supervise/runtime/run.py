@@ -1,6 +1,7 @@
 """One run, from top to bottom: attempts, until one is the last."""
 
 import os
+import socket
 import time
 from collections.abc import Mapping
 
@@ -31,12 +32,20 @@ def run(parts: Parts) -> int:
         parts.tell(warning)
     parts.record("started", "supervise started")
     try:
+        if parts.platform.topology.node_rank == 0:
+            parts.resumer.open_ledger(_run_name(parts))
         ending = _attempts(parts)
     except SuperviseError as error:
         parts.job.wait(0)
         refusal = Ending(EndKind.REFUSED, error.exit_code, str(error))
         ending = signal_ending(parts.job.stop_signal.number) if parts.job.stop_signal else refusal
     return _finish(parts, ending)
+
+
+def _run_name(parts: Parts) -> str:
+    """A container that is restarted carries its run on, although its run directory may be new."""
+    is_entrypoint = parts.job.guardian == 1 and "KUBERNETES_SERVICE_HOST" in os.environ and not parts.options.run_dir
+    return f"pod {socket.gethostname()}" if is_entrypoint else str(parts.directory.path)
 
 
 def _attempts(parts: Parts) -> Ending:

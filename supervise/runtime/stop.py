@@ -33,17 +33,19 @@ class Stop:
 
     def carry_out(self, captures: Sequence[Capture]) -> list[str]:
         """Returns what the job still holds afterwards."""
+        from supervise.checkpoints.build_locks import BuildLocks  # not needed for the launch
+
         parts, kind = self._parts, self._ending.kind
         self._observer.refresh()
-        parts.resumer.note_leftovers(self._observer.roster.processes, captures)
+        locks = BuildLocks(self._observer.roster.processes, captures)
         if kind is EndKind.REFUSED:  # no SIGTERM: its handler might save over the checkpoint
             stopped = stop_tree(self._observer.roster.tree, 0, parts.job.wait, hurry=lambda: True)
         else:
             stopped = self._stop_gently()
         parts.job.flush()
         held = [f"process {process.pid} ({process.name}, state {process.state})" for process in stopped.survivors]
-        if not held:
-            parts.resumer.clear_leftovers()
+        for path in () if held else locks.clear():
+            parts.say(f"removed {path}: the stop cut an extension's build short, and its lock would hang the next.")
         held = held or self._wait_for_gpus()
         self._tell(stopped, held)
         return held

@@ -9,6 +9,8 @@ from types import SimpleNamespace
 
 from supervise.checkpoints.listing import choose_here, list_checkpoints
 
+OPTIMIZER = {"optimizer": {"state": {}, "param_groups": []}}
+
 
 class Storage:
     pass

@@ -76,9 +76,9 @@ def test_only_torn_saves_newer_than_the_choice_are_moved(tmp_path):
     assert {passed.path for passed in choice.passed_over} == {"checkpoint-15", "checkpoint-20", "checkpoint-25"}
 
 
-@pytest.mark.parametrize("name", ["step-10.pt", "step-10", "checkpoint-10"])
-def test_a_first_save_that_is_torn_is_given_up(tmp_path, name):
-    cut(torch_file(tmp_path / name)) if name.endswith(".pt") else os.mkdir(tmp_path / name)
+@pytest.mark.parametrize("name", ["step-10", "checkpoint-10"])
+def test_a_first_save_that_made_only_its_folder_is_given_up(tmp_path, name):
+    os.mkdir(tmp_path / name)
     choice = choice_in(tmp_path)
     assert (choice.chosen, choice.to_set_aside, choice.refusal) == (None, (name,), None)
 
@@ -87,6 +87,9 @@ def test_a_first_save_that_is_torn_is_given_up(tmp_path, name):
     "make",
     [
         lambda root: [cut(torch_file(root / f"step-{step}.pt")) for step in (10, 20)],
+        lambda root: cut(torch_file(root / "step-10.pt")),
+        lambda root: put(root / "ckpt.pt", b""),
+        lambda root: [torch_file(root / "ema.pt", step=9), cut(torch_file(root / "ckpt.pt", **saves.OPTIMIZER))],
         lambda root: saves.trainer(root, 5, model_only=True),
         lambda root: put(root / "checkpoint-5" / "state.msgpack"),
         lambda root: put(root / "checkpoint.pt", b"\x80\x02a bare pickle"),
@@ -106,10 +109,33 @@ def test_anything_else_without_a_complete_one_is_refused(tmp_path, make):
 
 def test_bare_weights_are_chosen_only_if_the_job_saves_nothing_fuller(tmp_path):
     put(tmp_path / "ema_step_30.pt", saves.torch_bytes(saves.tensors()))
-    saves.safetensors_file(tmp_path / "step-25.safetensors")
     assert chosen(tmp_path) == "ema_step_30.pt"
+    saves.safetensors_file(tmp_path / "step-25.safetensors")
+    assert chosen(tmp_path) == "step-25.safetensors"
     torch_file(tmp_path / "step-20.pt", step=20)
     assert chosen(tmp_path) == "step-20.pt"
+
+
+@pytest.mark.parametrize(
+    ("name", "state"),
+    [
+        ("ema.pt", {}),
+        ("ema/step-900.pt", {}),
+        ("swa_model_900.pt", {}),
+        ("export.pt", {}),
+        ("pretrained.pt", saves.OPTIMIZER),
+        ("gpt2_124m.pt", saves.OPTIMIZER),
+    ],
+)
+def test_an_average_or_a_start_file_at_a_later_step_is_never_preferred(tmp_path, name, state):
+    age(torch_file(tmp_path / name, step=900, **state), 60 if state else -60)
+    torch_file(tmp_path / "ckpt.pt", step=20, **saves.OPTIMIZER)
+    assert chosen(tmp_path) == "ckpt.pt"
+
+
+def test_pretrained_weights_alone_are_no_checkpoint(tmp_path):
+    torch_file(tmp_path / "pretrained_model.pt")
+    assert (choice_in(tmp_path).chosen, choice_in(tmp_path).refusal) == (None, None)
 
 
 def test_later_results_and_scraps_are_not_preferred_to_a_checkpoint(tmp_path):

@@ -119,14 +119,31 @@ def test_lightning_folders(tmp_path):
     ]
 
 
-def test_a_layout_of_the_scripts_own_needs_its_marker(tmp_path):
+def test_a_layout_of_the_scripts_own_is_held_against_the_save_before_it(tmp_path):
+    def save(step):
+        saves.torch_file(tmp_path / f"step_{step}" / "model.pt")
+        put(tmp_path / f"step_{step}" / "optimizer.pt", saves.torch_bytes(saves.OPTIMIZER["optimizer"]))
+        return put(tmp_path / f"step_{step}" / "meta.json", "{}")
+
+    put(save(100).with_name("eval_results.json"), "{}")
+    assert states(tmp_path) == {"step_100": "complete"}
+    meta = save(200)
+    assert states(tmp_path)["step_200"] == "complete"
+    assert states(cut(meta).parents[1])["step_200"] == "torn"
+    meta.unlink()
+    assert states(tmp_path)["step_200"] == "torn"
+    put(save(200).with_name("replay.npz"), bytes(2 << 20))
+    assert states(tmp_path)["step_200"] == "unknown"
+
+
+def test_a_marker_vouches_for_a_layout_of_the_scripts_own(tmp_path):
     for step in (10, 20):
         saves.torch_file(tmp_path / f"step_{step}" / "model.pt")
     saves.torch_file(tmp_path / "step_10" / "optimizer.pt")
     put(tmp_path / "step_10" / "DONE", "")
-    assert states(tmp_path) == {"step_20": "unknown", "step_10": "unknown"}
+    assert states(tmp_path) == {"step_20": "torn", "step_10": "unknown"}
     assert states(tmp_path, "DONE") == {"step_20": "torn", "step_10": "complete"}
-    assert set(states(tmp_path, "MISSPELT").values()) == {"unknown"}
+    assert states(tmp_path, "MISSPELT")["step_10"] == "unknown"
     cut(tmp_path / "step_10" / "model.pt")
     assert states(tmp_path, "DONE")["step_10"] == "torn"
 

@@ -56,6 +56,26 @@ def test_lightning_with_no_resume_logic(bench):
     assert run.read("run.json")["attempts"][0]["last_step"] == 12
 
 
+def test_lightning_with_dated_folders_and_a_config_object(bench):
+    job = [sys.executable, str(FRAMEWORKS / "with_dated_folders.py")]
+    assert re.findall(r"BEGAN (\d+)", bench.run([*job, "hangs"], *RESTART).stdout) == ["0", "8"]
+    old = max((bench.folder / "out").iterdir())
+    assert re.findall(r"BEGAN (\d+)", bench.run(job, *RESTART, run_dir="new").stdout) == ["0"]
+    refused = bench.run(job, "--checkpoint-dir", old, run_dir="from-a-strangers", exit_code=125)
+    assert "holds __main__.Config" in refused.stderr and refused.folders("incident") == []
+
+
+def test_a_kill_while_saving_over_the_one_checkpoint_leaves_the_old_one(bench):
+    run = bench.run([sys.executable, str(JOBS / "one_file.py"), "out", "dies"], *RESTART)
+    assert re.findall(r"began with (\d+)", run.stdout) == ["0", "10"]
+    assert os.listdir(bench.folder / "out") == ["ckpt.pt"] and not list(bench.folder.glob(".out*"))
+
+
+def test_a_typo_in_the_directory_is_told_and_nothing_is_retrained(bench):
+    run = bench.run([sys.executable, str(JOBS / "one_file.py"), "outputs", "dies"], *RESTART, exit_code=125)
+    assert "WARNING: the job saves in" in run.stderr and run.stdout.count("began with") == 1
+
+
 def test_deepspeed_zero_3(bench):
     hang_and_resume(bench, torchrun("frameworks/with_deepspeed.py"), "ZeRO-3", torn=["global_step12"])
 

@@ -2,11 +2,14 @@ import os
 import subprocess
 import sys
 import threading
+import time
+from types import SimpleNamespace
 
 import msgspec
 import pytest
 
 from supervise.checkpoints import writers
+from supervise.checkpoints.build_locks import BuildLocks
 from supervise.cluster.crew import Alone
 from supervise.config import Options
 from supervise.errors import SuperviseError
@@ -73,10 +76,9 @@ def test_checkpoints_that_vanish_are_no_fresh_start(tmp_path):
     only = torch_file(tmp_path / "last.pt", step=10)
     ours = resumer(tmp_path)
     ours.prepare(0)
-    cut(only)
+    only.unlink()
     with pytest.raises(SuperviseError, match="had a complete checkpoint and now has none"):
         ours.prepare(1)
-    assert only.exists()
 
 
 def test_several_and_none_complete_moves_nothing(tmp_path):
@@ -94,10 +96,19 @@ def test_nothing_is_chosen_while_a_writer_lives(tmp_path):
     assert os.listdir(tmp_path) == ["step-1.pt"]
 
 
+def test_a_save_that_another_host_is_still_writing_is_not_moved(tmp_path, monkeypatch):
+    torch_file(tmp_path / "step-1.pt")
+    growing = cut(torch_file(tmp_path / "step-2.pt"))
+    monkeypatch.setattr(writers, "time", SimpleNamespace(time=time.time, sleep=lambda _: age(growing, -1)))
+    with pytest.raises(SuperviseError, match="still writing step-2.pt"):
+        resumer(tmp_path).prepare(0)
+    assert growing.exists()
+
+
 def test_a_stalled_filesystem_is_given_up_on(tmp_path, monkeypatch):
     released = threading.Event()
     monkeypatch.setattr(agreement, "FILESYSTEM_SECONDS", 0.05)
-    monkeypatch.setattr(agreement, "discover", lambda *_: released.wait() and [])
+    monkeypatch.setattr(agreement, "find_candidates", lambda *_: released.wait() and [])
     with pytest.raises(SuperviseError, match="gave no answer") as stalled:
         resumer(tmp_path).prepare(0)
     released.set()
@@ -227,7 +238,7 @@ def as_job(pid):
 def test_a_save_counts_while_it_writes_and_a_log_never(tmp_path, monkeypatch):
     monkeypatch.setattr(writers, "QUIET_WHILE_OPEN", 600)
     monkeypatch.setattr(writers, "QUIET_BETWEEN_FILES", 60)
-    monkeypatch.setattr("supervise.runtime.resume.GLANCE_SECONDS", 60)
+    monkeypatch.setattr(writers, "GLANCE_SECONDS", 60)
     ours, job = resumer(tmp_path), as_job(os.getpid())
     with put(tmp_path / "train.log").open("a"), put(tmp_path / "runs" / "events.out.tfevents.1").open("a"):
         assert not ours.saving(job)
@@ -250,15 +261,12 @@ os.open(sys.argv[1], os.O_CREAT | os.O_EXCL)
 other = open(sys.argv[2], "w")
 print(flush=True)
 input()"""
-    ours = resumer(tmp_path)
     with subprocess.Popen(
         [sys.executable, "-c", hold, held, other], stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as job:
         job.stdout.readline()
-        ours.note_leftovers(as_job(job.pid), [])
-        ours.clear_leftovers()
-        assert held.exists()
-        ours.note_leftovers(as_job(job.pid), [])
+        assert BuildLocks(as_job(job.pid), []).clear() == []
+        locks = BuildLocks(as_job(job.pid), [])
         job.kill()
-    ours.clear_leftovers()
+    assert locks.clear() == [str(held)]
     assert [lock.exists() for lock in (held, waited_for, other)] == [False, True, True]

@@ -44,13 +44,15 @@ def test_a_recursive_search_does_not_find_a_file_that_was_set_aside(tmp_path):
 
 def test_it_stays_inside_when_nothing_can_be_made_beside_the_directory(tmp_path):
     put(tmp_path / ".out.set-aside")
+    saves.torch_file(tmp_path / "out" / "step-1.pt")
     cut(saves.torch_file(tmp_path / "out" / "step-2.pt"))
     assert clear(tmp_path / "out") == {"step-2.pt": str(tmp_path / "out/.set-aside/batch/step-2.pt.torn")}
 
 
 def test_with_nowhere_to_go_it_is_an_error_and_stays(tmp_path):
     put(tmp_path / ".checkpoints.set-aside")
-    torn = cut(saves.accelerate(tmp_path / "checkpoints" / "checkpoint_0") / "optimizer.bin")
+    saves.accelerate(tmp_path / "checkpoints" / "checkpoint_0")
+    torn = cut(saves.accelerate(tmp_path / "checkpoints" / "checkpoint_1") / "optimizer.bin")
     with pytest.raises(OSError, match="no folder"):
         clear(tmp_path / "checkpoints")
     assert torn.exists()

@@ -26,6 +26,6 @@ FORMATS = {
         safetensors.FORMAT,
         torch_save.FORMAT,
         own_layout.MARKED,
-        own_layout.UNKNOWN,
+        own_layout.FOLDER,
     )
 }

@@ -9,6 +9,7 @@ from supervise.checkpoints.contents import Contents, Finding, Format, State, fin
 
 NAME, LIGHTNING = "torch.save", "lightning"
 TRAINING_STATE = "training-state"  # a model among other things
+OPTIMIZER = "optimizer"
 WEIGHTS = "weights"  # a bare state_dict
 COUNTS = "counts"  # a step or an epoch
 NO_OPTIMIZER = "no-optimizer"
@@ -19,6 +20,7 @@ _STEP_KEYS = (
 )
 _NESTS = ("meta", "state", "train_state", "trainer_state", "extra_state")
 _STATE_KEY = re.compile(r"optim|state_dict|^(?:model|net|network|module|_modules|opt|weights)(?:_state)?$", re.I)
+_OPTIMIZER_KEY = re.compile(r"optim|^opt(?:_|$)", re.I)
 _WEIGHT_KEY = re.compile(r"(?:^|\.)(?:weight|bias)$")
 _NOT_STATE = re.compile(r"(?:training_args|pytorch_model|adapter_model|latest_train_state)\b")
 
@@ -41,7 +43,7 @@ def read(path: str, contents: Contents) -> None:
         except ValueError:
             raise files.Torn("has a damaged pickle") from None
         except pickles.TooLarge:
-            contents.traits.add(TRAINING_STATE)
+            contents.traits |= {TRAINING_STATE, OPTIMIZER}
     if name in contents.faults:
         with contextlib.suppress(ValueError, pickles.TooLarge):
             _note_keys(files.read_leading_pickle(path), contents)
@@ -63,6 +65,8 @@ def _note_keys(data: bytes, contents: Contents) -> None:
         contents.traits.add(WEIGHTS)
     elif any(_STATE_KEY.search(key) for key in keys) or b".weight" in data:
         contents.traits.add(TRAINING_STATE)
+    if TRAINING_STATE in contents.traits and (b"param_groups" in data or any(map(_OPTIMIZER_KEY.search, keys))):
+        contents.traits.add(OPTIMIZER)
     contents.format = LIGHTNING if "pytorch-lightning_version" in top else NAME
     if "optimizer_states" not in top:
         contents.traits.add(NO_OPTIMIZER)
@@ -99,6 +103,8 @@ def judge(contents: Contents, before: Contents | None) -> Finding:
 
 def _is_checkpoint(contents: Contents) -> bool:
     name, numbers = os.path.basename(contents.path), names.numbers_of(contents.path)
+    if names.names_a_start_file(name) and not contents.traits & {OPTIMIZER, COUNTS}:
+        return False
     if TRAINING_STATE in contents.traits:
         return True
     if "optim" in name.lower() and not contents.faults:

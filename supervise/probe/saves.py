@@ -1,0 +1,187 @@
+"""Follows a script's own saves: tells the watchdog where they go, and keeps one from destroying the checkpoint."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import re
+import time
+
+from .frameworks import follow_launcher_restart
+from .patching import CHECKPOINT, HANDOVER, after, before, handover
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Callable
+
+    from .start import Probe
+
+GATE_SECONDS = 20
+_MAX_TOLD = 64
+_STAGING = ".tmp-supervise-"
+_ABANDONED_AFTER = 600.0
+_TEMPORARY_MARK = (
+    r"(?<=/)(?:\.?te?mp[-_.](?=[^/]*$|checkpoint-)|\.(?=[^/]*$))"
+    r"|[-._](?:tmp|temp|part|partial|incomplete|new)(?:[-.]?\d+)?(?=\.\w+$|$)"
+)
+_CHECKPOINT_NAME = r"(?i)(checkpoint|ckpt|snapshot|(step|iter|epoch)\D?\d)[^/]*(/[^/]*)?$"
+_PART_NAME = r"(?i)(rank|shard|part|[tpd]p)[-_=]?\d|\d-of-\d"
+
+_told: set[str] = set()
+_has_held = False
+
+
+def final_name(path: str) -> str:
+    """What a save is renamed to once it is written. The watchdog uses this too."""
+    return re.sub(_TEMPORARY_MARK, "", path)
+
+
+def _tell(probe: Probe, path: Any) -> None:
+    """Once for all the saves that one line of the script makes."""
+    series = re.sub(r"\d+(?=[^/]*(/[^/]*)?$)", "#", os.path.abspath(path)) if path else ""
+    if probe.tells_saves and series not in _told and len(_told) < _MAX_TOLD:
+        _told.add(series)
+        probe.note({"saved": os.path.abspath(path)} if path else {"saved_unseen": True})
+
+
+def _hold_at_gate(probe: Probe, target: Any, numbered_from: int = 1) -> None:
+    """Before a save that would replace the checkpoint or an older one, let the watchdog see whether any was loaded."""
+    global _has_held
+    gate = handover().get("gate")
+    if _has_held or not gate or not _is_closed(gate) or not target:
+        return
+    target, handed = final_name(os.path.realpath(target)), os.path.realpath(os.environ[CHECKPOINT])
+    if not (re.sub(r"\d+", "#", target) + "/").startswith(re.sub(r"\d+", "#", handed) + "/"):
+        return
+    pairs = zip(re.findall(r"\d+", target), re.findall(r"\d+", handed))
+    new, old = next(((int(new), int(old)) for new, old in pairs if new != old), (None, None))
+    # Some scripts save step 0 before they look for a checkpoint.
+    if new is not None and old is not None and not numbered_from <= new < old:
+        return
+    _has_held = True
+    probe.note({"overwrites": target})
+    deadline = time.monotonic() + GATE_SECONDS
+    while _is_closed(gate) and time.monotonic() < deadline:
+        time.sleep(0.02)
+
+
+def _is_closed(gate: str) -> bool:
+    try:
+        return "inotify" in os.readlink(gate)
+    except OSError:
+        return False
+
+
+def _has_optimizer(state: Any, depth: int = 2) -> bool:
+    inner = list(state.values())[:100] if isinstance(state, dict) else state[:100] if isinstance(state, list) else ()
+    return (
+        isinstance(state, dict)
+        and "param_groups" in state
+        or bool(depth)
+        and any(_has_optimizer(one, depth - 1) for one in inner)
+    )
+
+
+def hook_torch(module: Any, probe: Probe) -> None:
+    if HANDOVER not in os.environ:
+        return
+    plain_save = module.save
+
+    @functools.wraps(plain_save)
+    def save(obj: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
+        path = staged = None
+        is_checkpoint = False
+        with contextlib.suppress(Exception):
+            named = isinstance(f, (str, os.PathLike))
+            path = os.fspath(f) if named else f.name if isinstance(getattr(f, "name", None), str) else None
+            is_whole = _has_optimizer(obj) and "param_groups" not in obj
+            is_checkpoint = _has_optimizer(obj) or (
+                isinstance(obj, dict) and bool(re.search(_CHECKPOINT_NAME, path or ""))
+            )
+            _hold_at_gate(probe, path)
+            staged = _stage(path) if named and is_whole else None
+        if not (staged and _save_staged(lambda target: plain_save(obj, target, *args, **kwargs), staged, f)):
+            plain_save(obj, f, *args, **kwargs)
+        if is_checkpoint:
+            with contextlib.suppress(Exception):
+                _tell(probe, path)
+
+    # A script may pickle torch.save itself, to call it in another process.
+    module.save = module.serialization.save = save
+    follow_launcher_restart(probe)
+
+
+def _stage(path: Any) -> str | None:
+    """Where to write what would replace the job's one checkpoint. With the same name, torch writes the same bytes.
+
+    Not for one file of several: whole files of two different steps would pass for a checkpoint.
+    """
+    import shutil
+
+    folder, name = os.path.split(real := os.path.realpath(path))
+    watched = f"{folder}/".startswith(os.path.join(os.path.realpath(handover()["directory"]), ""))
+    if not watched or not os.path.isfile(real) or not os.access(real, os.W_OK) or re.search(_PART_NAME, name):
+        return None
+    for entry in os.scandir(folder):
+        if entry.name.startswith(_STAGING) and _is_abandoned(entry):
+            shutil.rmtree(entry.path, ignore_errors=True)
+    if shutil.disk_usage(folder).free < 1.2 * os.path.getsize(real) or os.stat(real).st_uid != os.geteuid():
+        return None
+    staging = os.path.join(folder, f"{_STAGING}{os.uname().nodename}-{os.getpid()}")
+    os.mkdir(staging, 0o700)
+    return os.path.join(staging, os.path.basename(path))
+
+
+def _is_abandoned(staging: os.DirEntry[str]) -> bool:
+    host, _, pid = staging.name[len(_STAGING) :].rpartition("-")
+    changed = max(entry.stat().st_mtime for entry in (staging, *os.scandir(staging.path)))
+    return (
+        host == os.uname().nodename and not os.path.exists(f"/proc/{pid}")
+    ) or time.time() - changed > _ABANDONED_AFTER
+
+
+def _save_staged(save: Callable[[str], None], staged: str, path: Any) -> bool:
+    """False if only a save in place can work: under a quota, or onto a file that is mounted by itself."""
+    import shutil
+
+    try:
+        save(staged)
+        shutil.copymode(path, staged)
+        os.replace(staged, os.path.realpath(path))
+    except (OSError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not re.search("write failed|unexpected pos", str(error)):
+            raise
+        return False
+    finally:
+        shutil.rmtree(os.path.dirname(staged), ignore_errors=True)
+    return True
+
+
+def hook_accelerate(module: Any, probe: Probe) -> None:
+    def saving(arguments: dict[str, Any]) -> None:
+        project, target = arguments["self"].project_configuration, arguments["output_dir"]
+        if project.automatic_checkpoint_naming:
+            target = os.path.join(project.project_dir, "checkpoints", f"checkpoint_{project.iteration}")
+        _hold_at_gate(probe, target, numbered_from=0)
+        _tell(probe, target)
+
+    def loaded(accelerator: Any, *args: Any, **kwargs: Any) -> None:
+        """accelerate would number its next save 0 again, find that taken, and raise."""
+        project = accelerator.project_configuration
+        if CHECKPOINT in os.environ and project.automatic_checkpoint_naming and project.iteration == 0:
+            saves = os.listdir(os.path.join(project.project_dir, "checkpoints"))
+            project.iteration = 1 + max(int(name[11:]) for name in saves if re.fullmatch(r"checkpoint_\d+", name))
+
+    if HANDOVER in os.environ:
+        before(module.Accelerator, "save_state", saving)
+        after(module.Accelerator, "load_state", loaded)
+
+
+def hook_distributed_save(module: Any, probe: Probe) -> None:
+    def saving(arguments: dict[str, Any]) -> None:
+        _hold_at_gate(probe, arguments["self"].path)
+        _tell(probe, arguments["self"].path)
+
+    if HANDOVER in os.environ:
+        before(module._FileSystemWriter, "prepare_local_plan", saving)

@@ -1,0 +1,302 @@
+"""Which checkpoint is a job's own, from attempt to attempt. The tests stand in for the probe."""
+
+import itertools
+import os
+from pathlib import Path
+
+import pytest
+
+from supervise.checkpoints.ownership import home_of
+from supervise.cluster.crew import Alone
+from supervise.config import Options
+from supervise.errors import SuperviseError
+from supervise.model.decision import Ending, EndKind
+from supervise.runtime.resume import Resumer
+from tests.checkpoints import saves
+from tests.checkpoints.saves import OPTIMIZER, age, cut, every_file, put
+
+HUNG, FINISHED = Ending(EndKind.HUNG, 124), Ending(EndKind.FINISHED, 0)
+OUT = Path("out")
+clock, pids = itertools.count(), itertools.count(100)
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def later(path):
+    """Each save is newer than the one before, however coarse the filesystem's clock."""
+    age(path, -next(clock))
+    return path
+
+
+def save(path, step):
+    return later(saves.torch_file(Path(path), step=step, **OPTIMIZER))
+
+
+def trainer(folder, step):
+    return later(saves.trainer(Path(folder), step))
+
+
+class Run:
+    def __init__(self, command="train", name="run", directory="out", **options):
+        self.said, self.attempts = [], itertools.count()
+        options = Options(checkpoint_dir=directory, **options)
+        self.resumer = Resumer(options, command.split(), Alone(options.policy), self.said.append)
+        self.resumer.open_ledger(name)
+
+    def start(self):
+        self.handover, self.script = self.resumer.prepare(next(self.attempts)), next(pids)
+        return self.handover.checkpoint and os.path.relpath(self.handover.checkpoint.path)
+
+    def end(self, *saved, ending=HUNG, probed=True):
+        self.resumer.end_attempt(ending, [{"saved": os.path.abspath(path)} for path in saved], probed)
+
+    def restart(self, *saved, **how):
+        self.end(*saved, **how)
+        return self.start()
+
+    def train(self, folder, says=None, **more):
+        """What Trainer goes on from."""
+        spelled = os.path.abspath(says) if says else says
+        question = {
+            "framework": "Trainer",
+            "folders": [os.path.abspath(folder)],
+            "script": self.script,
+            "says": spelled,
+        }
+        self.answer = self.resumer.answer(question | more)
+        return self.answer["checkpoint"] and os.path.relpath(self.answer["checkpoint"]) if self.answer else says
+
+
+@pytest.mark.parametrize(
+    ("path", "home"),
+    [
+        ("step-20.pt", ""),
+        ("checkpoints/best/last.ckpt", ""),
+        ("step_20/state.pt", ""),
+        ("model_a/checkpoint-20", "model_a"),
+        ("sft_ep3/checkpoints/step-20.pt", "sft_ep3"),
+        ("4211/step-20.pt", "4211"),
+        ("runs/2026-01-02_10-00-00/checkpoints/last.ckpt", "runs/2026-01-02_10-00-00"),
+    ],
+)
+def test_the_folder_that_tells_jobs_apart(path, home):
+    assert home_of(path) == home
+
+
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        ("train --output_dir out/b", "out/b/ckpt.pt"),
+        ("train hydra.run.dir=./out/b/", "out/b/ckpt.pt"),
+        ("train --name b", "out/b/ckpt.pt"),
+        ("train --config b.yaml", "out/b/ckpt.pt"),
+        ("train out/new", None),
+        ("train --init-from out/a --save-dir out/new", None),
+    ],
+)
+def test_a_first_start_goes_by_the_names_in_its_command(command, expected):
+    put(Path("b.yaml"), "output: out/b")
+    save("out/b/ckpt.pt", 10)
+    save("out/a/ckpt.pt", 900)
+    assert Run(command).start() == expected
+
+
+@pytest.mark.parametrize(
+    "others",
+    [["out/a/ckpt.pt"], ["out/a/ckpt.pt", "out/b/ckpt.pt"], ["out/bert_step_10.pt", "out/llama_step_11.pt"]],
+)
+def test_where_no_name_tells_the_start_is_refused_with_the_candidates(others):
+    for step, path in enumerate(others, 10):
+        save(path, step)
+    with pytest.raises(SuperviseError, match="Give --checkpoint-dir") as refused:
+        Run().start()
+    assert refused.value.exit_code == 125 and all(path[4:] in str(refused.value) for path in others)
+
+
+def test_of_two_jobs_files_in_one_folder_the_command_picks_one():
+    save("out/bert_step_10.pt", 10)
+    save("out/llama_step_90.pt", 90)
+    cut(save("out/llama_step_99.pt", 99))
+    assert Run("train --model bert").start() == "out/bert_step_10.pt"
+    assert len(os.listdir(OUT)) == 3
+
+
+def test_another_jobs_save_in_progress_is_left_alone():
+    trainer("out/theirs", 10)
+    with cut(trainer("out/theirs", 20) / "optimizer.pt").open("ab"):
+        before = every_file(OUT)
+        run = Run("train --output_dir out/ours")
+        assert (run.start(), run.train("out/ours"), run.restart()) == (None, None, None)
+    assert every_file(OUT) == before
+
+
+def test_a_restart_goes_on_from_where_the_run_saved_whatever_else_appears():
+    run = Run()
+    assert run.start() is None
+    ours = save("out/2026-01-02_10-00/step-20.pt", 20)
+    save("out/2026-01-02_10-01/step-90.pt", 90)
+    assert run.restart(f"{ours}.tmp") == str(ours)
+    newer = save("out/2026-01-02_11-00/step-30.pt", 30)
+    assert run.restart(newer) == str(newer)
+    assert Run().start() == str(newer)  # a requeue, in the same run directory
+
+
+def test_without_the_probe_the_one_new_folder_is_the_runs():
+    run = Run(no_probe=True)
+    run.start()
+    assert run.restart(ours := save("out/monday/ckpt.pt", 20), probed=False) == str(ours)
+    run = Run(directory="other", no_probe=True)
+    run.start()
+    save("other/monday/ckpt.pt", 20)
+    assert run.restart(probed=False) == "other/monday/ckpt.pt"
+
+
+def test_a_save_outside_the_directory_is_told_and_never_retrained_over():
+    run = Run(directory="outt")
+    run.start()
+    with pytest.raises(SuperviseError, match="Give --checkpoint-dir .*/out"):
+        run.restart(save("out/ckpt.pt", 20))
+    assert "WARNING: the job saves in" in run.said[0]
+
+
+def test_a_save_that_was_only_staged_elsewhere_draws_no_word():
+    run = Run()
+    run.start()
+    save("out/ckpt.pt", 20)
+    assert run.restart("scratch/ckpt.pt") == "out/ckpt.pt" and "WARNING" not in "".join(run.said)
+
+
+def test_a_path_in_the_command_wins_until_the_job_has_saved():
+    save("out/step-10.pt", 10)
+    save("out/step-90.pt", 90)
+    run = Run("train --resume out/step-10.pt", resume_arg="--resume {checkpoint}")
+    assert (run.start(), run.restart(), run.handover.arguments) == (None, None, ())
+    assert run.restart(save("out/step-20.pt", 20)) == "out/step-20.pt"
+
+
+def test_trainer_gets_only_what_is_in_its_own_folder():
+    trainer("out/a", 20)
+    trainer("out/b", 5)
+    trainer("out", 90)
+    for folder, expected in (("out/a", "out/a/checkpoint-20"), ("out/b", "out/b/checkpoint-5"), ("out/c", None)):
+        run = Run(f"train {folder[4:]}.cfg")
+        run.start()
+        assert run.train(folder) == expected
+    assert "starting from scratch" in run.said[-1]
+    assert run.train("out/d", says="out/checkpoint-90") is None  # it has passed SUPERVISE_CHECKPOINT on
+
+
+@pytest.mark.parametrize("says", [False, "base/checkpoint-3"])
+def test_the_scripts_word_wins_until_it_has_saved(says):
+    trainer("base", 3)
+    trainer("out", 90)
+    run = Run()
+    for _ in range(2):
+        run.start()
+        assert run.train("out", says) == says
+        run.end()
+    trainer("out", 10)
+    assert (run.start(), run.train("out", says)) == ("out/checkpoint-10", "out/checkpoint-10")
+
+
+def test_a_requeue_file_wins_while_it_is_the_newest():
+    trainer("out", 10)
+    requeue = str(save("logs/hpc_ckpt_1.ckpt", 15))
+    run = Run()
+    run.start()
+    assert run.train("out", requeue) == requeue
+    trainer("out", 20)
+    run.restart()
+    assert run.train("out", requeue) == "out/checkpoint-20"
+    requeue = str(save("logs/hpc_ckpt_2.ckpt", 25))
+    run.restart()
+    assert run.train("out", requeue) == requeue
+
+
+def test_a_torn_save_that_the_script_found_by_itself_is_passed_over():
+    trainer("out/a", 10)
+    cut(trainer("out/a", 20) / "optimizer.pt")
+    run = Run()
+    run.start()
+    assert run.train("out/a", "out/a/checkpoint-20") == "out/a/checkpoint-10"
+
+
+def test_each_stage_of_a_script_gets_its_own_once_and_every_rank_the_same():
+    trainer("out/first", 100)
+    trainer("out/second", 20)
+    run = Run()
+    run.start()
+    for rank in (0, 1):
+        given = [run.train(f"out/{stage}", rank=rank) for stage in ("first", "second", "second", "third")]
+        assert given == ["out/first/checkpoint-100", "out/second/checkpoint-20", None, None]
+
+
+def test_a_new_folder_for_each_launch_is_followed_within_a_run_and_not_beyond():
+    trainer("out/version_0", 90)
+    run = Run()
+    run.start()
+    assert run.train("out/version_1") is None
+    trainer("out/version_1", 10)
+    for version in (2, 3):
+        run.restart()
+        assert run.train(f"out/version_{version}") == "out/version_1/checkpoint-10"
+    assert run.answer["saved_by_this_command"]
+    run.end()
+
+    again = Run(name="the next morning")
+    again.start()
+    with pytest.raises(SuperviseError, match="did not finish, and left .*version_1/checkpoint-10"):
+        again.train("out/version_4")
+    advised = Run(name="as advised", directory="out/version_1")
+    advised.start()
+    assert advised.train("out/version_4") == "out/version_1/checkpoint-10"
+
+    run.end(ending=FINISHED)
+    new = Run(name="a new experiment")
+    new.start()
+    assert new.train("out/version_5") is None
+
+
+def test_a_folder_that_may_be_the_next_models_is_not_guessed_at():
+    run = Run()
+    run.start()
+    run.train("out/fold0")
+    trainer("out/fold0", 10)
+    run.restart()
+    with pytest.raises(SuperviseError, match="the same model, or the next"):
+        run.train("out/fold1")
+
+
+@pytest.mark.parametrize("killed", [False, True], ids=["at the attempt's end", "after the supervisor was killed"])
+@pytest.mark.parametrize(("name", "harm"), [("step-900.pt", Path.unlink), ("ckpt.pt", cut)])
+def test_the_given_checkpoint_is_put_back_if_the_job_destroys_it(name, harm, killed):
+    whole = (given := save(OUT / name, 900)).read_bytes()
+    run = Run()
+    run.start()
+    harm(given)
+    assert (Run(name="next").start() if killed else run.restart()) == str(given)
+    assert given.read_bytes() == whole
+
+
+def test_the_given_checkpoint_is_let_go_once_a_newer_one_is_complete():
+    given = save("out/step-900.pt", 900)
+    run = Run()
+    run.start()
+    given.read_bytes()
+    save("out/step-950.pt", 950)
+    given.unlink()
+    run.end(ending=FINISHED)
+    assert [str(path) for path in Path().rglob("*")] == ["out", "out/step-950.pt"]
+
+
+def test_a_job_that_loaded_its_checkpoint_and_counts_anew_keeps_its_saves_and_loses_nothing():
+    whole = (given := save("out/ckpt.pt", 900)).read_bytes()
+    run = Run()
+    run.start()
+    given.read_bytes()
+    newer = save(given, 10).read_bytes()
+    run.end(ending=FINISHED)
+    assert given.read_bytes() == newer and Path(run.said[-1].rpartition(" ")[2][:-1]).read_bytes() == whole
