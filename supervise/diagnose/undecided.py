@@ -1,4 +1,4 @@
-"""Rules for evidence that shows no failure, or a failure but not its cause. They name nobody."""
+"""Rules for evidence that shows no failure, or a failure but not its cause. They name nobody but a lone rank."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -120,6 +120,7 @@ def standing_still(facts: Facts) -> Iterator[Finding]:
         who = [member.who for member in members]
         waits = all(member.may_wait for member in members)
         summary = says(who, f"stands at {where}" if where else "stands still")
+        alone = facts.evidence.trigger is not None and len(facts.members) == 1 == (facts.world or 1) and not waits
         if len(members) > 1:
             summary += "; none is seen to keep the others waiting" if waits else "; none waits for another"
         yield Finding(
@@ -131,6 +132,7 @@ def standing_still(facts: Facts) -> Iterator[Finding]:
                 if waits
                 else f"See whether {where or 'that code'} waits on something outside the job, or is only slow."
             ],
+            who if alone else (),
             confidence="low",
             where=where,
         )

@@ -148,7 +148,7 @@ def _warnings(clocks: Clocks, sample: Sample, policy: Policy, limit: Limit | Non
     if clocks.stalled >= timeout and (paused := [rank.rank for rank in sample.ranks if is_in_debugger(rank)]):
         yield repeated("stall", clocks.stalled, f"rank {paused[0]} is paused in a debugger")
     stop_is_far = limit is None or (limit.left > timeout and policy.stop_on_hang)
-    if clocks.stalled >= 2 * timeout and stop_is_far:
+    if clocks.stalled >= (policy.startup_timeout if clocks.starting else 2 * timeout) and stop_is_far:
         yield repeated("stall", clocks.stalled, _stall(clocks, sample))
     if clocks.output_blocked >= timeout:
         reason = f"the job has waited {spell(clocks.output_blocked)} for its output to be read"

@@ -143,7 +143,7 @@ class Stages:
                     f"To go on, give --checkpoint-dir {os.path.dirname(left)}. To start anew, delete {file}.",
                 )
         others = self._agreed.not_ours or ((self._agreed.chosen.path,) if self._agreed.chosen else ())
-        if others and stage == 0:
+        if others and stage == 0 and (self._agreed.chosen or self._agreed.awaits_framework):
             self._say(
                 f"{question.framework} saves in {question.folders[0]}, which has no checkpoint: starting from scratch."
                 f" Not this job's: {', '.join(others[:3])}."
