@@ -13,7 +13,7 @@ from supervise.config import load_options
 from tests.harness import SUPERVISE
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 # These would reach other machines or wait for something; their flags are checked here, and other tests run their like.
 ONLY_PARSED = {"--coordinator", "--notify", "--http", "--collectives", "--watch", "demo", "dump", "snooze", "doctor"}
 
