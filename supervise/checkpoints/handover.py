@@ -6,6 +6,8 @@ import re
 import shlex
 from collections.abc import Sequence
 
+from supervise.checkpoints import names
+from supervise.checkpoints.hints import saves_in_command
 from supervise.config import Options
 from supervise.errors import SuperviseError
 from supervise.model.run import Checkpoint
@@ -28,7 +30,18 @@ def resume_arguments(template: str | None, checkpoint: Checkpoint) -> tuple[str,
     return tuple(_PLACEHOLDER.sub(lambda match: values[match[1]], word) for word in shlex.split(template or ""))
 
 
-def path_in_command(template: str | None, command: Sequence[str]) -> str | None:
+def path_in_command(template: str | None, command: Sequence[str], chosen: str) -> str | None:
+    """A checkpoint that is there, and that the command itself says to go on from."""
+    series = names.series_of(os.path.realpath(chosen))
+    named = [
+        path
+        for path, resumes in saves_in_command(command)
+        if resumes or names.series_of(os.path.realpath(path)) == series
+    ]
+    return next(filter(os.path.exists, (_value_of_flag(template, command) or "", *named)), None)
+
+
+def _value_of_flag(template: str | None, command: Sequence[str]) -> str | None:
     """What the command itself gives to the flag that --resume-arg would add."""
     words = shlex.split(template or "")
     for before, word in zip(("", *words), words, strict=False):

@@ -1,6 +1,7 @@
 """Judges and orders the checkpoints in all the nodes' listings. No I/O."""
 
 import heapq
+import itertools
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -138,6 +139,8 @@ def _with_companions(judged: list[Judged]) -> list[Judged]:
         numbers = names.numbers_of(one.path)
         if one.contents.format == torch_save.NAME and numbers.number is not None:
             saves[os.path.dirname(one.path)][numbers.order].append(one)
+        elif one.contents.format == torch_save.NAME and names.names_a_shard(os.path.basename(one.path)):
+            saves[names.series_of(one.path)][()].append(one)
     spoiled = {}
     for numbered in saves.values():
         before: list[Judged] = []
@@ -155,6 +158,10 @@ def _lacking(files: Sequence[Judged], before: Sequence[Judged]) -> str:
     for one in files:
         if one.contents.faults and (parts or earlier):
             return f"{os.path.basename(one.path)}, of the same save, is torn"
+    shards = [one for one in parts if names.names_a_shard(os.path.basename(one.path)) and one.contents.exact]
+    for one, other in itertools.pairwise(sorted(shards, key=lambda one: one.path)):
+        if names.series_of(one.path) == names.series_of(other.path) and one.contents.step != other.contents.step:
+            return f"{os.path.basename(one.path)} and {os.path.basename(other.path)} are of different steps"
     if len(parts) < len(earlier):
         return f"its save has {len(files)} of the {len(before)} files of the one before"
     return ""

@@ -20,6 +20,8 @@ class Lineage(Record, frozen=True):
     """Folders count from the checkpoint directory, or are absolute if they lie outside it."""
 
     folders: tuple[str, ...] = ()  # that the run has saved in or gone on from
+    labels: tuple[str, ...] = ()  # of the files that it has saved or gone on from
+    reused: tuple[str, ...] = ()  # the folders in which the script has trained more than one model
     stages: tuple[tuple[str, ...], ...] = ()  # those of each Trainer or Lightning fit of the script
     declined: dict[str, float] = {}  # folder -> the time of the newest save there that the script said no to
     strangers: tuple[str, ...] = ()  # the homes that were other jobs' when it began from scratch
@@ -28,6 +30,9 @@ class Lineage(Record, frozen=True):
 
     def with_folders(self, folders: Iterable[str]) -> "Lineage":
         return replace(self, folders=_joined(self.folders, folders))
+
+    def with_save(self, home: str, label: str) -> "Lineage":
+        return replace(self.with_folders([home]), labels=_joined(self.labels, [label]))
 
     def with_stage(self, index: int, folders: Sequence[str]) -> "Lineage":
         stages = [*self.stages, *[()] * (index + 1 - len(self.stages))]
@@ -41,7 +46,8 @@ class Lineage(Record, frozen=True):
 
     def merged(self, other: "Lineage") -> "Lineage":
         """With what another node knows."""
-        merged = self.with_folders(other.folders)
+        merged = replace(self, labels=_joined(self.labels, other.labels), reused=_joined(self.reused, other.reused))
+        merged = merged.with_folders(other.folders)
         for index, folders in enumerate(other.stages):
             merged = merged.with_stage(index, folders)
         strangers, elsewhere = _joined(self.strangers, other.strangers), self.elsewhere or other.elsewhere
@@ -106,7 +112,8 @@ def read_ledgers(root: str) -> Iterator[tuple[str, Ledger]]:
 def write_ledger(root: str, ledger: Ledger) -> None:
     """Only a run that could not tell its saves from names alone needs one. Without it a start refuses, at worst."""
     lineage, name = ledger.lineage, f"{ledger.job}-{_digest(ledger.run)}.json"
-    needed = ledger.kept or any(lineage.folders) or lineage.stages or lineage.declined or lineage.elsewhere
+    known = (*lineage.folders, *lineage.labels, lineage.stages, lineage.reused, lineage.declined, lineage.elsewhere)
+    needed = ledger.kept or any(known)
     for folder in _ledger_folders(root):
         path = os.path.join(folder, name)
         with contextlib.suppress(OSError, UnicodeEncodeError):

@@ -28,9 +28,9 @@ def choose_own(root: str, marker: str | None, lineage: Lineage) -> Choice:
     return _choose(root, own, marker, lambda judged: owner.choose(judged, ()))
 
 
-def choose_if_complete(root: str, marker: str | None, path: str) -> Choice:
+def judge_path(root: str, marker: str | None, path: str) -> Judged | None:
     found = [one for one in find_candidates(root, marker, [os.path.dirname(path)]) if one.path == path]
-    return _choose(root, found, marker, choose)
+    return next(iter(judge_all([survey(root, found, everything=True)], marker)), None)
 
 
 def find_candidates(root: str, marker: str | None, folders: Sequence[str]) -> list[Candidate]:

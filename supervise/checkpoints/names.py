@@ -12,6 +12,7 @@ _NUMBER = r"(\d{1,15})(?!\d)"
 _STEP = re.compile(rf"(?<![a-z])(?:global_?)?(?:steps?|iter(?:ation)?s?|updates?)[-_=. ]?{_NUMBER}(k(?![a-z]))?", re.I)
 _EPOCH = re.compile(rf"(?<![a-z])(?:epochs?|ep)[-_=. ]?{_NUMBER}", re.I)
 _PART = re.compile(r"(?<![a-z])(?:rank|shard|part|[tpd]p)[-_=]?\d+|\d+-of-\d+", re.I)
+_VARIANT = re.compile(r"(?<![a-z])(seed|fold|trial)[-_=]?(\d+)", re.I)
 _TRAILING = re.compile(rf"(?:^|[-_= ]|checkpoint\.?|ckpt\.?|model|snapshot){_NUMBER}$", re.I)
 _CHECKPOINT_WORD = re.compile(r"checkpoint|ckpt|chkpt|snapshot", re.I)
 _STATE_WORD = re.compile(r"(?<![a-z])(?:last|latest|best|final|model|state|resume|weights)(?![a-z])", re.I)
@@ -51,7 +52,7 @@ def stem(name: str) -> str:
 
 
 def numbers_in(name: str) -> Numbers:
-    text = _PART.sub("", stem(name)).rstrip("-_. ")
+    text = _VARIANT.sub("", _PART.sub("", stem(name))).rstrip("-_. ")
     step, epoch, bare = _STEP.search(text), _EPOCH.search(text), _TRAILING.search(text)
     return Numbers(
         int(step[1]) * (1000 if step[2] else 1) if step else None,
@@ -71,7 +72,7 @@ def numbers_of(path: str) -> Numbers:
 
 def series_of(path: str) -> str:
     """The same for all the saves that one line of a script makes."""
-    return re.sub(r"\d+", "#", path)
+    return re.sub(r"(?<!seed)(?<!seed[-_=])(?<!\d)\d+", "#", path)
 
 
 def says_checkpoint(name: str) -> bool:
@@ -88,9 +89,13 @@ def suggests_state(name: str) -> bool:
     return says_checkpoint(name) or bool(_STATE_WORD.search(name))
 
 
+def names_a_shard(name: str) -> bool:
+    return bool(_PART.search(name))
+
+
 def names_a_part(name: str) -> bool:
     """One file of several that make a save: a rank's, or the optimizer's."""
-    return bool(_PART.search(name)) or "optim" in name.lower()
+    return names_a_shard(name) or "optim" in name.lower()
 
 
 def names_an_average(path: str) -> bool:
@@ -104,11 +109,15 @@ def names_a_start_file(name: str) -> bool:
 
 def own_words(name: str) -> tuple[str, ...]:
     """What tells one job's saves from another's: `("bert",)` in `bert_step_20-val_loss=0.3.pt`."""
-    return (
-        ()
-        if "best" in name.lower()
-        else tuple(word for word in _unusual_words(re.sub(r"[a-z_]+=", "", stem(name))) if len(word) > 2)
-    )
+    if "best" in name.lower():
+        return ()
+    words = _unusual_words(re.sub(r"[a-z_]+=", "", _VARIANT.sub("", stem(name))))
+    return (*(word for word in words if len(word) > 2), *(f"{kind}{n}" for kind, n in _VARIANT.findall(name.lower())))
+
+
+def variant_kind(word: str) -> str:
+    """`seed` for `seed2`, whose number counts runs and not steps."""
+    return found[1] if (found := _VARIANT.fullmatch(word)) else ""
 
 
 def _unusual_words(name: str) -> list[str]:
@@ -120,7 +129,7 @@ def is_generic_folder(name: str) -> bool:
     """`checkpoints`, `best` or `step_20`, but not `expA`, `v2` or a date."""
     if _unusual_words(name) or not re.search(r"[A-Za-z]", name):
         return False
-    return not re.search(r"\d", name) or names_a_save(name) or bool(_PART.search(name))
+    return not re.search(r"\d", name) or names_a_save(name) or names_a_shard(name)
 
 
 def is_temporary(name: str) -> bool:

@@ -90,7 +90,7 @@ def _shortlist(root: str, series: list[Candidate]) -> list[Candidate]:
     orders = [names.numbers_of(candidate.path).order for candidate in series]
     latest = max(series, key=lambda candidate: _modified(os.path.join(root, candidate.path)))
     if all(names.numbers_of(candidate.path).number is None for candidate in series):
-        return [latest]
+        return [one for one in series if one is latest or names.names_a_shard(os.path.basename(one.path))]
     oldest = sorted(set(orders), reverse=True)[:SHORTLIST][-1]
     return [save for save, order in zip(series, orders, strict=True) if order >= oldest or save is latest]
 

@@ -21,11 +21,13 @@ _known: tuple[str, ...] = ()  # longest first
 
 _SECRET_WORD = (
     r"(?:token|secret|password|passwd|passphrase|credentials?|authorization|cookie|webhook(?:[_-]?url)?|hook[_-]url"
-    r"|(?:api|access|secret|private|account|auth|license|signing|encryption|subscription|wandb|openai)[_-]?key"
+    r"|(?:api|access|secret|private|account|auth|license|signing|encryption|subscription|wandb|openai)[_-]?keys?"
     r"|[_-](?:pass|pwd|pat|dsn|jwt)|connection[_-]?string|(?<=supervise_)notify|(?<=--)notify)"
 )
 # These name a column or a mode as often as a secret, so the value decides.
-_DOUBTFUL_WORD = r"(?:key|(?<![a-z])(?:auth|creds|pw|sas|bearer|user|login))"
+_DOUBTFUL_WORD = (
+    r"(?:key|(?<![a-z])(?:auth|creds|pw|sas|bearer|user|login)|(?:token|secret|password|api[_-]?key)[_-][a-z\d]{1,12})"
+)
 _SECRET_NAME = re.compile(rf"{_SECRET_WORD}$", re.IGNORECASE)
 _DOUBTFUL_NAME = re.compile(rf"{_DOUBTFUL_WORD}$", re.IGNORECASE)
 _LOGIN_NAME = re.compile(r"(?:(?<![\w-])-u|(?<![a-z])(?:user|login|auth|creds))$", re.IGNORECASE)
@@ -39,7 +41,7 @@ _INNOCENT_NAME = re.compile(
 )
 _INNOCENT_VALUE = re.compile(r"none|null|true|false|\*+|\$\{?\w+\}?|<\w+>", re.IGNORECASE)
 _LONG_RUN = re.compile(r"[A-Za-z0-9]{8,}")
-_WORD = re.compile(r"[A-Z]?[a-z]{1,16}(?:[A-Z][a-z]{2,16})*\d{0,2}|[A-Z]{1,16}|\d{1,12}")
+_WORD = re.compile(r"[A-Z]?[a-z]{1,16}(?:[A-Z][a-z]{2,16})*(?:\d{1,6}[a-z]?)?|[A-Z]{1,16}|\d{1,12}")
 _PATH = re.compile(r"/[^A-Z]*|/.*[._-].*")  # a key in base64 may begin with a slash too
 _CODE = re.compile(r"[A-Za-z_][\w.]{0,80}[(\[]")
 
@@ -47,15 +49,18 @@ _VALUE = r"""(?P<value>"[^"\n]{1,4096}"|'[^'\n]{1,4096}'|[^\s"'\x1b]{1,4096})"""
 _SCHEME = r"(?:(?:Bearer|Basic|Token) )?"
 _GAP = r"(?:[ \t]|\x1b\[[\d;]{0,20}m){0,40}"  # loggers colour names and values
 _ASSIGNED = re.compile(
-    rf"""(?:{_SECRET_WORD}|{_DOUBTFUL_WORD}|(?<![\w-])-u)(?P<sign>\\?["']?{_GAP}[=:]{_GAP}\\?|["'], | +)""",
+    rf"""(?:{_SECRET_WORD}|{_DOUBTFUL_WORD}|(?<![\w-])-u)"""
+    rf"""(?P<sign>: str = | \.{{3,80}} | {{1,80}}[|│] {{1,80}}|\\?["']?\]?{_GAP}[=:]{_GAP}\\?|["'], | +)""",
     re.IGNORECASE,
 )
 _ASSIGNED_VALUE = re.compile(_SCHEME + _VALUE, re.IGNORECASE)
 _FLAG_BEFORE = re.compile(r"""(?:^|[\s"'])--?[\w.-]{1,60}$""")
 
 _URL = re.compile(r"""://[^\s"'<>\\]{1,4096}""")
-_USER = re.compile(r"^://(?:([^/:@]{0,200}:)[^/]{1,1000}|[^/:@]{16,1000})@")
-_PASSWORD_IN_URL = re.compile(r"://[^\s/:@]{0,200}:([^\s/]{1,1000})@")
+_PASSWORD = r"(?:[^\s/]{1,1000}|(?!\d{1,5}/)[^\s@]{1,1000})"  # with a slash, unless it may be a port and a path
+_USER = re.compile(rf"^://(?:([^/:@\[]{{0,200}}:){_PASSWORD}|[^/:@]{{16,1000}})@")
+_PASSWORD_IN_URL = re.compile(rf"://[^\s/:@\[]{{0,200}}:({_PASSWORD})@")
+_BARE_LOGIN = re.compile(r"""((?:^|[\s="'])[\w.-]{1,64}:)[^\s:/@"']{4,200}(?=@(?!sha256)[\w-]{1,64}(?:\.\w|:\d))""")
 _HOOK_HOST = re.compile(r"hook|ntfy|hc-ping|logic\.azure|api\.telegram", re.IGNORECASE)
 _HOOK_PATH = re.compile(r"(?:^|/)(?:web)?hooks?[/?].", re.IGNORECASE)
 _SIGNED = re.compile(r"([?&](?:key|code|sig|[\w-]{0,20}signature)=)[^&]+", re.IGNORECASE)
@@ -67,7 +72,8 @@ _SHAPES = re.compile(
     r"|sk-[\w-]{20,}|xox[abeprs]-[\w-]{10,}|A[KS]IA[A-Z0-9]{16}|AIza[\w-]{30,}|wandb_v1_\w{20,}|nvapi-[\w-]{20,}"
     r"|(?:gsk|r8|npm|lsv2_pt|tgp_v1|dop_v1|[sr]k_live)_\w{20,}|(?:xai|pplx|tvly|xapp|pypi)-[\w-]{30,}"
     r"|dapi[0-9a-f]{32}|ya29\.[\w.-]{30,}|hvs\.[\w-]{20,}"
-    r"|(?<!-)eyJ[\w-]{8,4096}\.[\w-]{8,8192}\.[\w-]{8,}|(?<=Bearer )[\w.~+/=-]{12,}|(?<=wandb login )[0-9a-f]{40})"
+    r"|(?<!-)eyJ[\w-]{8,4096}\.[\w-]{8,8192}\.[\w-]{8,}|(?<=Bearer )[\w.~+/=-]{12,}"
+    r"|(?:(?<=wandb login )|(?<=relogin )|(?<=verify ))[0-9a-f]{40})"
 )
 _PRIVATE_KEY = re.compile(
     r"(BEGIN [A-Z ]{0,20}PRIVATE KEY-----)((?:(?:\\n|\s){1,4}[A-Za-z0-9+/=]{4,}(?=\\n|\s|$)){1,200})"
@@ -144,7 +150,7 @@ def unfinished_secret(data: bytes) -> int:
 
 
 def _shows_a_hint(text: str) -> bool:
-    return "://" in text or bool(_SHAPE_HINT.search(text) or _NAME_HINT.search(text.lower()))
+    return "://" in text or "@" in text or bool(_SHAPE_HINT.search(text) or _NAME_HINT.search(text.lower()))
 
 
 def mask_command(words: Sequence[str]) -> tuple[str, ...]:
@@ -205,6 +211,8 @@ def _holds_secret(name: str, value: str) -> bool:
 def _mask_line(line: str) -> str:
     if "://" in line:
         line = _URL.sub(_mask_url, line)
+    if "@" in line:
+        line = _BARE_LOGIN.sub(rf"\1{MASK}", line)
     if _SHAPE_HINT.search(line):
         line = _SHAPES.sub(MASK, line)
     return _mask_named(line) if _NAME_HINT.search(line.lower()) else line
@@ -234,7 +242,7 @@ def _mask_named(line: str) -> str:
             continue
         quoted = found["value"][0] in "\"'"
         value = found["value"][1:-1] if quoted else found["value"].rstrip(",;)]}")
-        if "=" not in sign and ":" not in sign and (value.startswith("--") or not _FLAG_BEFORE.search(name)):
+        if sign.strip(" \"',") == "" and (value.startswith("--") or not _FLAG_BEFORE.search(name)):
             continue
         if not quoted and (value.startswith(("=", ":")) or (" =" in sign and _CODE.match(value))):
             continue  # a line of source in a traceback

@@ -22,6 +22,14 @@ class _Stage:
 
     folders: list[str] | None = None
     given = False
+    model: Any = None  # a weak reference
+
+
+def _is_new_model(model: Any) -> bool:
+    import weakref
+
+    before, _Stage.model = _Stage.model, weakref.ref(model)
+    return before is not None and before() is not model
 
 
 def _ask(probe: Probe, framework: str, folders: list[str], rank: int, says: Any, **more: Any) -> dict[str, Any]:
@@ -57,13 +65,15 @@ def _watch_step(probe: Probe, counter: Any) -> None:
 
 
 def hook_trainer(module: Any, probe: Probe) -> None:
-    def ask(args: Any, says: Any) -> dict[str, Any]:
-        return _ask(probe, "Trainer", [args.output_dir], args.process_index, says, saves=args.save_strategy != "no")
+    def ask(args: Any, says: Any, **more: Any) -> dict[str, Any]:
+        saves = args.save_strategy != "no"
+        return _ask(probe, "Trainer", [args.output_dir], args.process_index, says, saves=saves, **more)
 
     def resume(arguments: dict[str, Any]) -> None:
-        asked = arguments["resume_from_checkpoint"]
+        trainer, asked = arguments["self"], arguments["resume_from_checkpoint"]
         if arguments.get("trial") is None:
-            answer = ask(arguments["self"].args, None if asked is True else asked)  # True takes the highest, unchecked
+            says = None if asked is True else asked  # True takes the highest, unchecked
+            answer = ask(trainer.args, says, new_model=_is_new_model(trainer.model))
             if answer.get("checkpoint") or (answer and asked is not True):
                 arguments["resume_from_checkpoint"] = answer["checkpoint"]
 
@@ -99,7 +109,8 @@ def hook_lightning(module: Any, probe: Probe) -> None:
         per_launch = not folders or (
             by_run_id and any(str(trainer.loggers[0].version) in one.split("/") for one in folders)
         )
-        answer = _ask(probe, "Lightning", folders, trainer.global_rank, says or None, per_launch=per_launch)
+        more = {"per_launch": per_launch, "new_model": _is_new_model(trainer.lightning_module)}
+        answer = _ask(probe, "Lightning", folders, trainer.global_rank, says or None, **more)
         if answer:
             arguments["checkpoint_path"] = answer["checkpoint"]
         if answer.get("checkpoint") and "weights_only" in arguments:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import os
@@ -18,7 +19,6 @@ if TYPE_CHECKING:
     from .start import Probe
 
 GATE_SECONDS = 20
-_MAX_TOLD = 64
 _STAGING = ".tmp-supervise-"
 _ABANDONED_AFTER = 600.0
 _TEMPORARY_MARK = (
@@ -28,7 +28,7 @@ _TEMPORARY_MARK = (
 _CHECKPOINT_NAME = r"(?i)(checkpoint|ckpt|snapshot|(step|iter|epoch)\D?\d)[^/]*(/[^/]*)?$"
 _PART_NAME = r"(?i)(rank|shard|part|[tpd]p)[-_=]?\d|\d-of-\d"
 
-_told: set[str] = set()
+_told: collections.deque[str] = collections.deque(maxlen=64)
 _has_held = False
 
 
@@ -38,10 +38,11 @@ def final_name(path: str) -> str:
 
 
 def _tell(probe: Probe, path: Any) -> None:
-    """Once for all the saves that one line of the script makes."""
-    series = re.sub(r"\d+(?=[^/]*(/[^/]*)?$)", "#", os.path.abspath(path)) if path else ""
-    if probe.tells_saves and series not in _told and len(_told) < _MAX_TOLD:
-        _told.add(series)
+    """Once for all the saves that one line of the script makes in one folder."""
+    folder, name = os.path.split(os.path.abspath(path)) if path else ("", "")
+    series = os.path.join(folder, re.sub(r"\d+", "#", name))
+    if probe.tells_saves and series not in _told:
+        _told.append(series)
         probe.note({"saved": os.path.abspath(path)} if path else {"saved_unseen": True})
 
 
@@ -176,6 +177,18 @@ def hook_accelerate(module: Any, probe: Probe) -> None:
     if HANDOVER in os.environ:
         before(module.Accelerator, "save_state", saving)
         after(module.Accelerator, "load_state", loaded)
+
+
+def hook_fabric(module: Any, probe: Probe) -> None:
+    """Fabric hands torch.save a buffer, and writes the file itself."""
+
+    def saving(arguments: dict[str, Any]) -> None:
+        if "://" not in (path := os.fspath(arguments["filepath"])):
+            _hold_at_gate(probe, path)
+            _tell(probe, path)
+
+    if HANDOVER in os.environ:
+        before(module, "_atomic_save", saving)
 
 
 def hook_distributed_save(module: Any, probe: Probe) -> None:

@@ -25,6 +25,8 @@ _HOOKS = {
     "torch": ("saves", "hook_torch"),
     "torch.distributed.checkpoint.filesystem": ("saves", "hook_distributed_save"),
     "accelerate.accelerator": ("saves", "hook_accelerate"),
+    "lightning.fabric.utilities.cloud_io": ("saves", "hook_fabric"),
+    "lightning_fabric.utilities.cloud_io": ("saves", "hook_fabric"),
     "transformers.trainer": ("frameworks", "hook_trainer"),
     "lightning.pytorch.trainer.trainer": ("frameworks", "hook_lightning"),
     "pytorch_lightning.trainer.trainer": ("frameworks", "hook_lightning"),

@@ -55,7 +55,7 @@ class Attempt:
         self._sample = Sample(time.monotonic())
         self._ending: Ending | None = None  # this node's own
         self._profiles = Profiles(parts)
-        self._wind_down = WindDown(parts, self._observer.roster, self._profiles)
+        self._wind_down = WindDown(parts, self._observer, self._profiles)
         self._leftovers = Leftovers(self._observer.roster, job.guardian, parts.say)
         self._warnings: set[str] = set()
         job.is_theirs = self._is_no_stop

@@ -58,7 +58,8 @@ class Resumer:
         self._root = os.path.abspath(options.checkpoint_dir) if options.checkpoint_dir else ""
         self._script = ""
         self._saved_at = self._prepared_at = self._release_due = 0.0
-        self._leads = self._was_read = self._awaits_framework = self._had_one = self._saves_unseen = False
+        self._leads = self._was_read = self._awaits_framework = self._had_one = False
+        self._saves_seen = self._saves_unseen = False
         self._resumption = Resumption()
         self._furthest: Sighting | None = None
         self._reads: ReadWatch | None = None
@@ -91,23 +92,25 @@ class Resumer:
         """Call it only once the attempt before is gone. Raises SuperviseError rather than start unsafely."""
         if (saves := self._saves) is None:
             return Handover()
-        from supervise.checkpoints.ownership import Owner, home_of, read_hints
+        from supervise.checkpoints.hints import read_hints
+        from supervise.checkpoints.ownership import Owner, label_of
         from supervise.runtime.agreement import Agreement
         from supervise.runtime.stages import Stages
 
-        self._prepared_at = time.time()
-        hints = read_hints(self._command, self._script, self._root, os.path.abspath(os.curdir))
+        self._prepared_at, self._saves_seen = time.time(), False
+        hints = saves.hints = read_hints(self._command, self._script, self._root, os.path.abspath(os.curdir))
         owner = Owner(saves.lineage, hints, not self._options.no_probe, bool(handover.framework_call(self._script)))
         agreement = Agreement(self._root, self._options, self._crew, self._nnodes, attempt, owner)
         agreed = agreement.reach(self._had_one)
         choice, self._leads, self._awaits_framework = agreed.choice, agreed.leads, agreed.choice.awaits_framework
         lineage = replace(agreed.lineage, began=agreed.lineage.began or self._prepared_at)
         if choice.chosen:
-            lineage = lineage.with_folders([home_of(choice.chosen.path)])
+            lineage = lineage.with_save(owner.home_of(choice.chosen.path), label_of(choice.chosen.path))
         elif not choice.awaits_framework:
-            lineage = replace(lineage, strangers=(*lineage.strangers, *map(home_of, choice.not_ours)))
+            strangers = [owner.home_of(path) for path in choice.not_ours if not owner.may_own(path)]
+            lineage = replace(lineage, strangers=(*lineage.strangers, *strangers))
         if (given := self._path_in_command(choice)) and not lineage.declined:
-            self._say(f"the command itself says to go on from {given}, so --resume-arg is not added.")
+            self._say(f"the command itself says to go on from {given}, so no other checkpoint is handed over.")
             lineage = replace(lineage, declined={lineage.folders[-1]: choice.saved_at})
             choice = replace(choice, chosen=None, passed_over=())
         self._on_disk(lambda: saves.update(lineage))
@@ -129,10 +132,11 @@ class Resumer:
 
     def _path_in_command(self, choice: "Choice") -> str | None:
         """Unless that is our own choice, or is not there."""
-        given = handover.path_in_command(self._options.resume_arg, self._command)
-        if not given or not choice.chosen or not self._on_disk(lambda: os.path.exists(given)):
+        if not choice.chosen:
             return None
-        return None if os.path.realpath(given) == os.path.realpath(self._here(choice.chosen).path) else given
+        chosen = self._here(choice.chosen).path
+        given = self._on_disk(lambda: handover.path_in_command(self._options.resume_arg, self._command, chosen))
+        return None if given is None or os.path.realpath(given) == os.path.realpath(chosen) else given
 
     def _on_disk(self, work: Callable[[], Result]) -> Result:
         try:
@@ -264,6 +268,7 @@ class Resumer:
 
     def _take_saves(self, notes: Sequence[Mapping[str, Any]]) -> None:
         self._noted += [(time.monotonic(), note["saved"]) for note in notes if isinstance(note.get("saved"), str)]
+        self._saves_seen |= any("saved" in note for note in notes)
         self._saves_unseen |= any("saved_unseen" in note for note in notes)
 
     def _hear_saves(self, all_of_them: bool) -> None:
@@ -305,8 +310,8 @@ class Resumer:
             saves.settle(self._was_read)
             if ending.kind is EndKind.FINISHED or ending.exit_code == EXIT_SIGNAL_BASE + signal.SIGINT:
                 saves.forget()
-            elif (self._saves_unseen or not probed) and len(new := saves.homes() - self._homes_at_launch) == 1:
-                saves.update(saves.lineage.with_folders(new))  # with no word of where it saves, the one new folder
+            elif (self._saves_unseen or not probed) and not self._saves_seen:
+                saves.adopt_new_home(self._homes_at_launch, self._prepared_at)
 
         with contextlib.suppress(OSError, SuperviseError):
             call_within(SURVEY_SECONDS, settle)

@@ -8,7 +8,10 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from supervise.checkpoints import keeping, names
-from supervise.checkpoints.choosing import Choice
+from supervise.checkpoints.choosing import Choice, choose
+from supervise.checkpoints.contents import State
+from supervise.checkpoints.hints import Hints
+from supervise.checkpoints.judging import Fullness, Judged
 from supervise.checkpoints.lineage import (
     SCHEMA,
     Kept,
@@ -19,8 +22,8 @@ from supervise.checkpoints.lineage import (
     remove_and_prune,
     write_ledger,
 )
-from supervise.checkpoints.listing import choose_if_complete, choose_own, find_candidates
-from supervise.checkpoints.ownership import home_of, is_named_per_launch, lies_in
+from supervise.checkpoints.listing import choose_own, find_candidates, judge_path
+from supervise.checkpoints.ownership import home_of, is_named_per_launch, label_of, lies_in
 from supervise.checkpoints.writers import last_change
 from supervise.probe.saves import final_name
 from supervise.report.claim import is_held
@@ -30,6 +33,7 @@ class RunSaves:
     def __init__(self, root: str, marker: str | None, command: Sequence[str], say: Callable[[str], None]) -> None:
         self.root = root
         self.lineage = Lineage()
+        self.hints = Hints()
         self.unfinished_runs: list[tuple[str, Lineage]] = []  # of the same command, with their ledgers' paths
         self._marker = marker
         self._say = say
@@ -51,6 +55,8 @@ class RunSaves:
                 self.lineage = ledger.lineage
             elif ledger.job == self._job:
                 self.unfinished_runs.append((file, ledger.lineage))
+        reused = {folder for _, lineage in self.unfinished_runs for folder in lineage.reused}
+        self.lineage = replace(self.lineage, reused=tuple(sorted(reused.union(self.lineage.reused))))
 
     def update(self, lineage: Lineage) -> None:
         if lineage != self.lineage:
@@ -59,10 +65,10 @@ class RunSaves:
 
     def forget(self) -> None:
         """The next start of this command is a new one."""
-        self.lineage = Lineage()
-        self._write()
         for file, _ in self.unfinished_runs:
             remove_and_prune(file)
+        self.lineage = Lineage(reused=self.lineage.reused)
+        self._write()
 
     def _write(self) -> None:
         if self._run:
@@ -84,10 +90,13 @@ class RunSaves:
     def choose(self, lineage: Lineage) -> Choice:
         return choose_own(self.root, self._marker, lineage)
 
+    def judge(self, path: str) -> Judged | None:
+        return judge_path(self.root, self._marker, path) if os.path.exists(self.absolute(path)) else None
+
     def read(self, path: str) -> Choice:
         """A checkpoint that the script has named."""
-        choice = choose_if_complete(self.root, self._marker, path) if os.path.exists(self.absolute(path)) else Choice()
-        return choice if choice.chosen else Choice()
+        found = self.judge(path)
+        return choose([found]) if found and found.state is State.COMPLETE else Choice()
 
     def has_written(self, choice: Choice) -> bool:
         """Whether it was saved since this command, in this run or an unfinished one, first ran."""
@@ -103,16 +112,31 @@ class RunSaves:
     def homes(self) -> set[str]:
         return {home_of(one.path) for one in find_candidates(self.root, self._marker, [""])}
 
+    def adopt_new_home(self, homes_at_launch: set[str], launched: float) -> None:
+        """With no word of where the job saves: a folder named for its launch, if no other was made or used since."""
+        new = self.homes() - homes_at_launch
+        if len(new) != 1 or not any(map(is_named_per_launch, (home := new.pop()).split("/"))):
+            return
+        depth = max(depth for depth, name in enumerate(home.split("/")) if is_named_per_launch(name))
+        beside = os.scandir(self.absolute("/".join(home.split("/")[:depth])))
+        rivals = [one for one in beside if is_named_per_launch(one.name) and one.stat().st_mtime >= launched - 0.05]
+        outputs = self.hints.outputs
+        if len(rivals) <= 1 and (not outputs or any(f"{home}/".startswith(f"{output}/") for output in outputs)):
+            self.update(replace(self.lineage.with_folders([home]), labels=()))
+
     def note_save(self, path: str) -> None:
         """A save of the script's own loop, a moment after it was written."""
         written = self.relative(final_name(path))
+        save = _outermost_save(written)
         if not os.path.isabs(written):
-            self.update(self.lineage.with_folders([home_of(_outermost_save(written))]))
+            self.update(self.lineage.with_save(home_of(save, self.hints.outputs), label_of(save)))
         elif left := next(filter(os.path.exists, (path, written)), None):  # else it was only staged there
-            folder = os.path.dirname(_outermost_save(written))
+            if (found := self.judge(left)) and (found.state is State.UNRELATED or found.fullness < Fullness.WEIGHTS):
+                return  # predictions, say
+            folder = os.path.dirname(save)
             if any(map(is_named_per_launch, folder.split("/")[-2:])):
                 self.warn_of(f"the job saves in {folder}", "a restart goes on from there")
-                self.update(self.lineage.with_folders([folder]))
+                self.update(self.lineage.with_save(folder, label_of(save)))
             else:
                 self.warn_of(f"the job saves in {folder}", "it cannot be resumed from there")
                 self.update(replace(self.lineage, elsewhere=_outermost_save(left)))
@@ -131,7 +155,8 @@ class RunSaves:
         same = [
             one
             for one in newest
-            if save[1].number is not None and (os.path.dirname(one), names.numbers_of(one)) == save
+            if (os.path.dirname(one), names.numbers_of(one)) == save
+            and (save[1].number is not None or names.names_a_shard(os.path.basename(one)))
         ]
         self._kept = keeping.keep(self.root, choice, sorted({path, *same}))
         self._write()
@@ -156,7 +181,7 @@ class RunSaves:
 
     def _settle(self, kept: Kept, lineage: Lineage, was_read: bool) -> None:
         with contextlib.suppress(OSError):
-            now = self.choose(lineage.with_folders([home_of(kept.checkpoint.path)]))
+            now = self.choose(lineage.with_folders([home_of(kept.checkpoint.path, lineage.folders)]))
             if news := keeping.settle(self.root, kept, now, was_read):
                 self._say(news)
 

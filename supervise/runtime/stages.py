@@ -11,10 +11,13 @@ import msgspec
 from msgspec.structs import replace
 
 from supervise.checkpoints.choosing import Choice
+from supervise.checkpoints.contents import State
 from supervise.checkpoints.lineage import Lineage
 from supervise.checkpoints.ownership import is_named_per_launch, same_but_for_the_launch
 from supervise.errors import SuperviseError
 from supervise.runtime.saves import RunSaves
+
+_ONE_FOLDER_EACH = "Give each model a folder of its own."
 
 
 class Question(msgspec.Struct, frozen=True):
@@ -25,6 +28,7 @@ class Question(msgspec.Struct, frozen=True):
     script: int = 0  # the pid of the process that runs the script
     launch: int = 0  # how often the launcher has restarted its ranks
     per_launch: bool = False  # a logger has named the folders
+    new_model: bool = False  # it is not the one that this process asked about last
     says: str | bool | None = None  # the script's own path, or False
 
 
@@ -51,7 +55,9 @@ class Stages:
             self._launch, self._asked, self._answers = question.launch, {}, {}
         asked = self._asked.setdefault(question.rank, [])
         stage = next((stage for stage, one in enumerate(asked) if one.folders == question.folders), len(asked))
-        if stage < len(asked) and asked[stage].script == question.script:  # it trains the same model further
+        if stage < len(asked) and asked[stage].script == question.script:
+            if question.new_model:
+                self._note_reuse(question, self._answers[stage][0])
             return Answer(stands=True), False
         asked[stage:] = [question]
         answer, served = self._answers.get(stage, (Answer(), {question.rank}))
@@ -59,6 +65,21 @@ class Stages:
             answer, served = self._decide(question, stage, again=stage in self._answers or self._launch > 0), set()
         self._answers[stage] = answer, served | {question.rank}
         return answer, is_first
+
+    def _note_reuse(self, question: Question, first: Answer) -> None:
+        """As in k-fold training with one output folder: its checkpoints no longer show whose they are."""
+        saves, known = self._saves, self._saves.lineage.reused
+        if not question.saves or not (
+            new := [one for one in map(saves.relative, question.folders) if one not in known]
+        ):
+            return
+        saves.update(replace(saves.lineage, reused=(*known, *new)))
+        given = first.choice.chosen if not first.stands and first.choice.saved_at < saves.lineage.began else None
+        doubt = f" The first went on from {given.path}, which may have been another's." if given else ""
+        self._say(
+            f"WARNING: {question.framework} trains a second model in {question.folders[0]}, so the job cannot be"
+            f" resumed from there.{doubt} {_ONE_FOLDER_EACH}"
+        )
 
     def _decide(self, question: Question, stage: int, again: bool) -> Answer:
         saves = self._saves
@@ -77,6 +98,11 @@ class Stages:
         if choice.refusal:
             raise SuperviseError(
                 f"Will not start from {saves.absolute(folders[0])}: {choice.refusal[0]}", choice.refusal[1]
+            )
+        if choice.chosen and set(folders) & set(saves.lineage.reused):
+            raise SuperviseError(
+                f"The script trains several models in {question.folders[0]}, so {choice.chosen.path} may be any one's.",
+                f"{_ONE_FOLDER_EACH} To start anew, move its checkpoints away.",
             )
         if choice.chosen:
             saves.update(saves.lineage.with_stage(stage, folders))
@@ -115,6 +141,9 @@ class Stages:
         """On a first start the script decides. From then on, what it has saved since is newer than its word."""
         saves, says = self._saves, question.says
         if any(one.path == path and one.state == "torn" for one in choice.passed_over):
+            return False
+        if path and choice.chosen and (named := saves.judge(path)) and named.state is State.TORN:
+            self._say(f"{says} is torn ({named.reason}), so it is not used.")
             return False
         if not own or not self._has_declined(own):
             declined = {folder: saves.last_save_in(folder) for folder in own}

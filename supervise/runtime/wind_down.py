@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from supervise.judge.clocks import Clocks, advance
 from supervise.judge.limits import outlasts_signal
 from supervise.model.sample import Sample, StopSignal
-from supervise.observe.roster import Roster
+from supervise.observe.job import Observer
 from supervise.runtime.parts import Parts
 from supervise.runtime.profiles import Profiles
 from supervise.system.stopping import SIGNAL_PATIENCE, send_signal
@@ -20,11 +20,12 @@ _SAME_SIGTERM = 2.0  # SLURM sends it twice, and the second could break into a h
 
 
 class WindDown:
-    def __init__(self, parts: Parts, roster: Roster, profiles: Profiles) -> None:
+    def __init__(self, parts: Parts, observer: Observer, profiles: Profiles) -> None:
         self.signal: StopSignal | None = None
         self.lifeless = False  # by what this node shows
         self._parts = parts
-        self._roster = roster
+        self._observer = observer
+        self._roster = observer.roster
         self._profiles = profiles
         self._clocks = Clocks()
         self._began = self._sigterm_at = float("-inf")
@@ -44,6 +45,7 @@ class WindDown:
             patience = max(parts.options.grace, SIGNAL_PATIENCE)
             self.signal = StopSignal(number, min(patience, self.time_left))
             parts.say(f"got {signal.Signals(number).name}; stopping the job, which has time for as long as it works.")
+            self._observer.refresh()
             self._profiles.end(self._roster.processes, False, self.time_left, lambda: parts.job.hurried)
         repeated = number == signal.SIGTERM and time.monotonic() - self._sigterm_at < _SAME_SIGTERM
         self._sigterm_at = time.monotonic() if number == signal.SIGTERM else self._sigterm_at

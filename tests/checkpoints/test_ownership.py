@@ -144,14 +144,132 @@ def test_a_restart_goes_on_from_where_the_run_saved_whatever_else_appears():
     assert Run().start() == str(newer)  # a requeue, in the same run directory
 
 
-def test_without_the_probe_the_one_new_folder_is_the_runs():
+@pytest.mark.parametrize("neighbour", [False, True])
+def test_without_the_probe_a_folder_named_for_the_launch_is_the_runs_if_no_other_was_made(neighbour):
     run = Run(no_probe=True)
     run.start()
-    assert run.restart(ours := save("out/monday/ckpt.pt", 20), probed=False) == str(ours)
-    run = Run(directory="other", no_probe=True)
+    ours = save("out/2026-01-02_10-00/ckpt.pt", 20)
+    if not neighbour:
+        assert run.restart(probed=False) == str(ours)
+        return
+    Path("out/2026-01-02_10-01").mkdir()
+    with pytest.raises(SuperviseError, match="nothing shows which"):
+        run.restart(probed=False)
+
+
+def test_without_the_probe_a_neighbours_new_folder_is_not_taken():
+    save("out/a/ckpt.pt", 10)
+    run = Run("train --name a", no_probe=True)
     run.start()
-    save("other/monday/ckpt.pt", 20)
-    assert run.restart(probed=False) == "other/monday/ckpt.pt"
+    save("out/b/ckpt.pt", 90)
+    assert run.restart(probed=False) == "out/a/ckpt.pt"
+
+
+@pytest.mark.parametrize(
+    ("command", "own", "other"),
+    [
+        ("train --output_dir out/rank16", "rank16/ckpt.pt", "rank8/ckpt.pt"),
+        ("train --output_dir out/epochs_50", "epochs_50/ckpt.pt", "epochs_100/ckpt.pt"),
+        ("train --output_prefix out/run1", "run1/ckpt.pt", "run10/ckpt.pt"),
+        ("train --output_dir out/cifar --name resnet", "cifar/resnet/ckpt.pt", "mnist/resnet/ckpt.pt"),
+        ("train --seed 1", "ckpt_seed1.pt", "ckpt_seed2.pt"),
+        ("train --seed 1", "ckpt_seed_1.pt", "ckpt_seed_2.pt"),
+    ],
+)
+def test_a_run_of_a_sweep_begins_anew_and_then_keeps_to_its_own_saves(command, own, other):
+    save(OUT / other, 900)
+    run = Run(command)
+    assert run.start() is None
+    ours = save(OUT / own, 10)
+    save(OUT / other, 950)
+    assert run.restart(ours) == Run(command, name="next").start() == str(ours)
+
+
+@pytest.mark.parametrize(
+    ("command", "there"),
+    [
+        ("train t.py --name ablation", "out/baseline/ckpt.pt"),
+        ("train t.py --model bert", "out/llama_step_90.pt"),
+        ("train --name exp1 --results-dir out/results", "out/exp1/ckpt.pt"),
+    ],
+)
+def test_a_checkpoint_that_the_command_casts_doubt_on_is_neither_taken_nor_trained_over(command, there):
+    put(Path("t.py"), 'add("--out", default="out/baseline")\nadd("--model", choices=["bert", "llama"])')
+    save(there, 90)
+    with pytest.raises(SuperviseError, match="nothing shows which"):
+        Run(command).start()
+
+
+@pytest.mark.parametrize(
+    ("command", "there"),
+    [
+        ("train --dropout 0.1 --num-workers 4 --out-channels 8", "checkpoints/ckpt.pt"),
+        ("train t.py --model resnet50", "cifar_step_90.pt"),
+        ("train --model resnet50 --seed 1", "resnet50_mnist_step_90.pt"),
+    ],
+)
+def test_other_flags_do_not_hide_the_jobs_checkpoint(command, there):
+    put(Path("t.py"), 'torch.save(state, f"cifar_step_{step}.pt")')
+    save(there, 90)
+    assert Run(command, directory=".").start() == there
+
+
+def test_a_restart_keeps_to_the_files_that_the_run_saved():
+    run = Run()
+    run.start()
+    ours = save("out/bert_step_10.pt", 10)
+    save("out/llama_step_90.pt", 90)
+    assert run.restart(ours) == str(ours)
+
+
+def test_folders_that_are_numbered_by_the_step_are_one_jobs_saves():
+    run = Run()
+    run.start()
+    saved = [save(f"out/model_{step}/state.pt", step) for step in (20, 40, 60, 80, 100)]
+    assert run.restart(*saved) == Run(name="next").start() == "out/model_100/state.pt"
+
+
+@pytest.mark.parametrize("harm", [cut, lambda path: save(path, 210)], ids=["torn", "of another step"])
+def test_the_ranks_files_are_one_save_though_they_have_no_number(harm):
+    files = [save(f"out/ckpt_rank{rank}.pt", 200) for rank in (0, 1)]
+    whole, run = files[1].read_bytes(), Run()
+    assert run.start() == "out/ckpt_rank0.pt"
+    harm(files[1])
+    assert (run.restart(), files[1].read_bytes()) == ("out/ckpt_rank0.pt", whole)
+    run.end(ending=FINISHED)
+    harm(files[0])
+    with pytest.raises(SuperviseError, match="none of its 2 checkpoints is complete"):
+        Run(name="next").start()
+
+
+def test_predictions_saved_elsewhere_are_no_reason_to_refuse_a_restart():
+    run = Run()
+    run.start()
+    predictions = put(Path("results/epoch_0_preds.pt"), saves.torch_bytes({"preds": saves.Storage()}))
+    assert run.restart(predictions) is None and "WARNING" not in "".join(run.said)
+
+
+def test_several_models_in_one_folder_are_never_given_each_others_weights():
+    run = Run()
+    run.start()
+    assert run.train("out") is None
+    trainer("out", 10)
+    assert run.train("out", new_model=True) is None and "a second model" in run.said[-1]
+    trainer("out", 20)
+    for again, ending in ((run, HUNG), (None, FINISHED)):
+        run.end(ending=ending)
+        again = again or Run(name="next")
+        again.start()
+        with pytest.raises(SuperviseError, match="may be any one's"):
+            again.train("out")
+
+
+def test_a_torn_requeue_file_does_not_win():
+    trainer("out", 10)
+    requeue = str(cut(save("logs/hpc_ckpt_1.ckpt", 15)))
+    run = Run()
+    run.start()
+    assert run.train("out", requeue) == "out/checkpoint-10"
 
 
 def test_a_save_outside_the_directory_is_told_and_never_retrained_over():
@@ -169,10 +287,11 @@ def test_a_save_that_was_only_staged_elsewhere_draws_no_word():
     assert run.restart("scratch/ckpt.pt") == "out/ckpt.pt" and "WARNING" not in "".join(run.said)
 
 
-def test_a_path_in_the_command_wins_until_the_job_has_saved():
+@pytest.mark.parametrize("resume_arg", ["--resume {checkpoint}", None])
+def test_a_path_in_the_command_wins_until_the_job_has_saved(resume_arg):
     save("out/step-10.pt", 10)
     save("out/step-90.pt", 90)
-    run = Run("train --resume out/step-10.pt", resume_arg="--resume {checkpoint}")
+    run = Run("train --resume out/step-10.pt", resume_arg=resume_arg)
     assert (run.start(), run.restart(), run.handover.arguments) == (None, None, ())
     assert run.restart(save("out/step-20.pt", 20)) == "out/step-20.pt"
 

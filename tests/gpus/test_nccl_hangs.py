@@ -214,8 +214,8 @@ def test_the_first_broadcast_completes_nowhere():
 @pytest.mark.parametrize("records", [None, recorded(done=9)], ids=["no probe", "CUDA graphs"])
 def test_with_no_open_record_the_one_idle_gpu_points_at_the_culprit(records):
     asleep = Stuck(python_threads(["upload /job/train.py:70"]), IDLE, records, work=Work(0.0, 0.0))
-    replay = Replay(all_but(2, asleep, Stuck(READING_THE_LOSS, SPINNING, records))).run(400)
-    assert 300 <= replay.times(Action.END)[0] <= 320
+    replay = Replay(all_but(2, asleep, Stuck(READING_THE_LOSS, SPINNING, records))).run(2000)
+    assert 1800 <= replay.times(Action.END)[0] <= 1820  # no record tells when their wait times out
     verdict = replay.verdict()
     assert (verdict.cause, verdict.culprit_ranks) == (Cause.RANK_ABSENT, (2,))
 

@@ -38,6 +38,15 @@ SECRET = "Zq81xLm20Pw7Rt55Ab93Cd"
         "{{'serviceKey': '{}'}}",
         "curl -u me:{} https://example.com",
         "train.py --user=me@example.com:{}",
+        "train.py --proxy me:{}@proxy:3128",
+        "train.py --api-keys {}",
+        "postgres://me:a/{}@db",
+        "WANDB_API_KEY_PROD={}",
+        "API_KEY_2={}",
+        "  wandb_api_key ............ {}",
+        "| api_key   | {} |",
+        'os.environ["WANDB_API_KEY"] = "{}"',
+        'api_key: str = "{}"',
         "ghp_{}",
         "sk-proj-{}",
         "postgres://me:{}@db/x",
@@ -84,12 +93,19 @@ def test_a_secret_is_masked_and_the_lines_stay(template):
         "get_token (auth.py:40)",
         "--use-auth-token --lr 3",
         "--text-key translation --monitor-key val/loss_top1 key=model.layers.12.self_attn.q_proj.weight",
+        "--dataset_key cifar100 --model-key resnet101 key=imagenet1k Key='data/shard000123.tar'",
+        "docker run trainer:latest@sha256:0123abcd http://host:8080/users/me@example.com",
+        "  tokenizer_type ...... GPT2BPETokenizer token_file=/run/secrets/hf secret_name=my-bucket | token | 4096 |",
         "Unexpected key: module.backbone.Conv2d_1a.weight",
         "docker run --user 1000:1000 --auth kerberos USER=jdoe1984xyz python -u train.py",
     ],
 )
 def test_what_a_training_log_says_is_left_alone(text):
     assert mask(text) == text
+
+
+def test_the_key_of_a_wandb_login_is_masked():
+    assert mask(f"wandb login --relogin {'5f' * 20}") == "wandb login --relogin ***"
 
 
 def test_a_command_is_masked_word_by_word():

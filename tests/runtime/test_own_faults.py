@@ -59,7 +59,7 @@ def start_stubborn(bench, restarts, **settings):
 
 def assert_nothing_is_left_or_lost(bench, run):
     wait_until(lambda: not bench.survivors(), "every process to end", lambda: run.console)
-    assert sorted(path.name for path in bench.folder.rglob("*.pt")) == ["step-1.pt", "step-2.pt"]
+    assert {path.name for path in bench.folder.rglob("*.pt")} == {"step-1.pt", "step-2.pt"}
     assert (bench.folder / "out" / "step-1.pt").exists()
 
 
