@@ -31,7 +31,6 @@ class Status(msgspec.Struct):
     updates: int = 0  # by its optimizers
     timeouts: tuple[float, ...] = ()
     final: bool = False  # sent as the rank exits
-    raised: bool = False  # it exits with an uncaught exception
 
 
 class _Dumps(msgspec.Struct):
@@ -81,8 +80,6 @@ class Probes:
         self.steps_taken = 0  # changes of the steps and the updates that ranks report
         self.finished: dict[int, None] = {}  # the pids whose script ended without an exception, oldest first
         self._questions: list[tuple[int, dict[str, Any]]] = []
-        self.on_connect: Callable[[socket.socket], None] = lambda _: None
-        self._rank_died = False
         self._notes: list[tuple[int, dict[str, Any]]] = []
         self._is_ours = is_ours
         self._selector = selectors.DefaultSelector()
@@ -111,11 +108,6 @@ class Probes:
         if (peer := self.peers.get(pid)) and peer.connection:
             with contextlib.suppress(OSError):
                 _send(peer.connection, {"to": question, "answer": answer})
-
-    def take_death(self) -> bool:
-        """Whether a rank has been killed or has raised since the last call."""
-        died, self._rank_died = self._rank_died, False
-        return died
 
     def forget_ended(self, but: Collection[int]) -> None:
         self.peers = {pid: peer for pid, peer in self.peers.items() if peer.connection or pid in but}
@@ -186,7 +178,6 @@ class Probes:
                     self._hang_up(self.peers[pid])
                 peer = self.peers[pid] = Peer(connection)
                 self._selector.register(connection, selectors.EVENT_READ, (pid, peer))
-                self.on_connect(connection)
                 self._read(pid, peer)
 
     def _read(self, pid: int, peer: Peer) -> None:
@@ -199,7 +190,6 @@ class Probes:
                 data = b""
             peer.unread += data
             if not data or len(peer.unread) > _MAX_MESSAGE_BYTES:
-                self._rank_died |= peer.is_rank and (peer.status.raised or not peer.status.final)
                 self._hang_up(peer)
             elif b"\n" in data:
                 *lines, peer.unread = peer.unread.split(b"\n")

@@ -29,7 +29,7 @@ def program_of(command: Sequence[str]) -> str:
             next(words, "")
         elif word == "-c":
             break
-        elif not word.startswith("-") and not word.endswith("supervise/probe/standby.py"):
+        elif not word.startswith("-"):
             return os.path.basename(word)
     return program
 

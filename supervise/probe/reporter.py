@@ -80,8 +80,7 @@ class Reporter:
         return {}
 
     def report(self, final: bool = False) -> None:
-        status: dict[str, Any] = {**self._status, "final": final, "raised": final and hasattr(sys, "last_value")}
-        status["updates"] = self.updates
+        status: dict[str, Any] = {**self._status, "final": final, "updates": self.updates}
         with contextlib.suppress(Exception):
             known = status.get("counters", {})
             status["counters"] = {**known, **groups.counters(self._c10d)}

@@ -24,7 +24,6 @@ from supervise.runtime.looks import Lookout
 from supervise.runtime.parts import Parts
 from supervise.runtime.profiles import Profiles
 from supervise.runtime.resume import Handover
-from supervise.runtime.standby import Standby
 from supervise.runtime.stop import Stop
 from supervise.runtime.wind_down import WindDown
 from supervise.system.beat import next_sample
@@ -49,7 +48,6 @@ class Attempt:
         if job.observer:
             job.observer.probes.close()
         self._observer = job.observer = Observer(parts.options, self._number, job.guardian, job.address, log)
-        self._observer.probes.on_connect = job.hang_ups.watch
         self._lookout = Lookout(parts.options.policy, self._observer)
         self._investigator = Investigator(parts, self._observer, self._lookout)
         self._sample = Sample(time.monotonic())
@@ -61,8 +59,8 @@ class Attempt:
         job.is_theirs = self._is_no_stop
 
     def run(self) -> Outcome:
-        environment = self._launch()
-        decision = self._watch(Standby(self._parts, environment))
+        self._launch()
+        decision = self._watch()
         ending = decision.ending
         assert ending is not None
         stop = Stop(self._parts, self._observer, ending, self._profiles, self._wind_down)
@@ -74,8 +72,7 @@ class Attempt:
         self._parts.history.end_attempt(ending)
         return Outcome(ending, still_held)
 
-    def _launch(self) -> dict[str, str]:
-        """Returns the job's environment."""
+    def _launch(self) -> None:
         parts = self._parts
         command = (*parts.platform.command, *self._handover.arguments)
         environment = job_environment(os.environ, parts.options, parts.directory.path, self._number, parts.job.address)
@@ -86,18 +83,16 @@ class Attempt:
         own_session = find_nsys(command) is not None
         parts.job.launch(command, environment, own_session, parts.platform.ignored_signals)
         parts.directory.event("launched", attempt=self._number, pid=parts.job.top and parts.job.top.pid)
-        return environment
 
-    def _watch(self, standby: Standby) -> Decision:
+    def _watch(self) -> Decision:
         parts = self._parts
         while True:
-            self._wait_for_tick(standby)
+            self._wait_for_tick()
             self._sample = self._take_sample()
             whole, decision = parts.crew.confer(self._sample)
             parts.directory.journal(whole)
             parts.history.note_tick(whole, decision, parts.resumer.checkpoint, parts.resumer.resumed_at)
             parts.outlets.publish(parts.history.run, whole, decision)
-            standby.follow(decision)
             match decision.action:
                 case Action.END if self._may_stop(decision):
                     return decision
@@ -117,7 +112,7 @@ class Attempt:
             wind_down.pass_on(signal.SIGTERM)
         return self._parts.platform.topology.nnodes == 1 or wind_down.job_has_left or wind_down.lifeless
 
-    def _wait_for_tick(self, standby: Standby) -> None:
+    def _wait_for_tick(self) -> None:
         """Cut short by anything that ends the attempt."""
         job, resumer = self._parts.job, self._parts.resumer
         just_exited = job.exit_code is not None and not self._leftovers.lasting
@@ -127,8 +122,6 @@ class Attempt:
         while True:
             self._wind_down.pass_signals_on()
             self._ending = self._ending or self._urgent_ending()
-            if self._observer.probes.take_death() and not self._ending:
-                standby.expect_crash()
             if (left := deadline - time.monotonic()) <= 0 or (
                 self._ending,
                 job.exit_code,
@@ -137,7 +130,7 @@ class Attempt:
             ) != before:
                 return
             unconfirmed = resumer.checkpoint and resumer.resumed_at is None
-            job.wait(min(left, _QUICK_TICK) if unconfirmed else left, or_hang_up=True)
+            job.wait(min(left, _QUICK_TICK) if unconfirmed else left)
 
     def _urgent_ending(self) -> Ending | None:
         parts, observer = self._parts, self._observer

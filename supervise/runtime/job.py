@@ -14,10 +14,9 @@ from supervise.runtime.environment import JOB_MARK
 from supervise.system import procfs, wire
 from supervise.system.deadline import call_within
 from supervise.system.guardian import CTRL_CS_TO_KILL, STOP_SIGNALS
-from supervise.system.hang_ups import HangUps
 from supervise.system.link import Link
 from supervise.system.stopping import Stopped, send_signal, stop_tree
-from supervise.system.tree import ProcessTree, job_tree
+from supervise.system.tree import job_tree
 
 _FLUSH_PATIENCE = 2.0
 
@@ -27,7 +26,6 @@ class Job:
         self.guardian = guardian
         self.address = address
         self.observer: Observer | None = None
-        self.hang_ups = HangUps(link.wake)
         self.top: procfs.Stat | None = None
         self.exit_code: int | None = None
         self.failure: Ending | None = None  # to launch
@@ -40,7 +38,6 @@ class Job:
         self._output_blocked = self._output_was_blocked = False
         self._ctrl_cs = 0
         self._stop_signals: list[wire.Signalled] = []
-        self._spare_in: ProcessTree | None = None
 
     @property
     def hurried(self) -> bool:
@@ -60,25 +57,17 @@ class Job:
     ) -> None:
         self.top = self.exit_code = self.failure = None
         self._program, self._launching, self.watched = command[0], True, True
-        self._link.send(_order(command, environment, own_session, ignored_signals))
+        variables = {os.fsencode(name): os.fsencode(value) for name, value in environment.items()}
+        words, ignored = list(map(os.fsencode, command)), tuple(map(int, ignored_signals))
+        self._link.send(wire.Launch(words, variables, own_session, ignored))
         while self._launching:
             self._take(self._link.receive(60))
 
-    def stand_by(self, command: Sequence[str], environment: Mapping[str, str], ignored_signals: Sequence[int]) -> None:
-        """The next launch releases this process. It is no part of the present attempt."""
-        self._spare_in = self.observer.roster.tree if self.observer else None
-        self._link.send(wire.StandBy(_order(command, environment, False, ignored_signals)))
-
-    def dismiss_standby(self) -> None:
-        self._link.send(wire.Dismiss())
-
-    def wait(self, seconds: float, or_hang_up: bool = False) -> None:
+    def wait(self, seconds: float) -> None:
         """Take in output meanwhile. Returns early when the job exits or a stop signal comes."""
         deadline, before = time.monotonic() + seconds, (self.exit_code, len(self._stop_signals))
         while message := self._link.receive(deadline - time.monotonic()):
             self._take(message)
-            if or_hang_up and isinstance(message, wire.Ping):
-                return
             if (self.exit_code, len(self._stop_signals)) != before or time.monotonic() > deadline + 0.1:
                 return
 
@@ -130,9 +119,6 @@ class Job:
                 self._output_blocked, self._output_was_blocked = blocked, True
             case wire.Launched(pid):
                 self.top, self._launching = procfs.read_stat(pid), False
-            case wire.StandingBy(pid):
-                if self._spare_in and (standby := procfs.read_stat(pid)):
-                    self._spare_in.spare(standby)
             case wire.LaunchFailed(number):
                 self.failure, self._launching = _launch_failure(self._program, number), False
             case wire.Exited(code):
@@ -153,13 +139,6 @@ class Job:
         self._ctrl_cs += received.number == signal.SIGINT
         self.stop_signal = self.stop_signal or received
         self._stop_signals.append(received)
-
-
-def _order(
-    command: Sequence[str], environment: Mapping[str, str], own_session: bool, ignored_signals: Sequence[int]
-) -> wire.Launch:
-    variables = {os.fsencode(name): os.fsencode(value) for name, value in environment.items()}
-    return wire.Launch(list(map(os.fsencode, command)), variables, own_session, tuple(map(int, ignored_signals)))
 
 
 def _launch_failure(program: str, number: int) -> Ending:

@@ -3,17 +3,15 @@
 import time
 from collections.abc import Sequence
 
-from supervise.model.capture import Capture, Process, Role
+from supervise.model.capture import Capture
 from supervise.model.decision import Ending, EndKind
 from supervise.model.durations import format_duration
 from supervise.observe.job import Observer
-from supervise.probe.launchers import is_launcher
 from supervise.runtime.parts import Parts
 from supervise.runtime.profiles import Profiles
 from supervise.runtime.wind_down import WindDown
 from supervise.system.procfs import holds_gpu
 from supervise.system.stopping import RELEASE_PATIENCE, SAVE_PATIENCE, Stopped, spare_unless, stop_tree
-from supervise.system.teardown import Teardown
 
 
 class Stop:
@@ -58,21 +56,7 @@ class Stop:
         if finished:
             on_gpus = self._parts.gpus.pids
             self._spared = spare_unless(roster.tree, lambda pid: pid in on_gpus or holds_gpu(pid))
-        teardown = Teardown(self._spent_launchers(), roster.tree)
-
-        def pause(seconds: float) -> None:
-            job.wait(seconds)
-            teardown.cut_short()
-
-        return stop_tree(roster.tree, self._parts.options.grace, pause, self._save_goes_on, self._out_of_time)
-
-    def _spent_launchers(self) -> list[Process]:
-        """Those whose exit code nobody needs, and in which no profiler has work left to do."""
-        if self._ending.kind is not EndKind.HUNG or self._profiles.profilers:
-            return []
-        roster = self._observer.roster
-        launchers = (process for process in roster.processes if process.role is Role.LAUNCHER)
-        return [launcher for launcher in launchers if roster.is_python(launcher) and is_launcher(launcher.command)]
+        return stop_tree(roster.tree, self._parts.options.grace, job.wait, self._save_goes_on, self._out_of_time)
 
     def _out_of_time(self) -> bool:
         # The platform's SIGKILL would tear a save no later than ours, so a save keeps its chance.

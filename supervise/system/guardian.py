@@ -19,7 +19,7 @@ from supervise.system.console import Console
 from supervise.system.deadline import Pending
 from supervise.system.procfs import holds_gpu, read_stat
 from supervise.system.relay import Relay
-from supervise.system.spawning import Spawner
+from supervise.system.spawning import spawn
 from supervise.system.stopping import SIGNAL_PATIENCE, Stopped, spare_unless, stop_tree, while_writing
 from supervise.system.tree import job_tree
 from supervise.system.witness import Witness
@@ -96,7 +96,7 @@ class _Guardian:
         self._connection = connection
         self._signals = signals
         self._witness = witness
-        self._spawner = Spawner(inherited_mask)
+        self._inherited_mask = inherited_mask
         self._grace = grace
         self._console = Console()
         self._to_watchdog = BoundedWriter(connection.fileno(), _WATCHDOG_BACKLOG_BYTES)
@@ -119,7 +119,6 @@ class _Guardian:
     def serve(self) -> int:
         while self._watched and self._final_code is None:
             self._turn(self._check_pulse())
-        self._spawner.dismiss()
         exit_code = self._carry_on_unwatched() if self._final_code is None else self._final_code
         self._relay.stop_reading()
         self._flush_console()
@@ -160,11 +159,6 @@ class _Guardian:
             match message:
                 case wire.Launch():
                     self._launch(message)
-                case wire.StandBy(order):
-                    if pid := self._spawner.stand_by(order):
-                        self._tell(wire.StandingBy(pid))
-                case wire.Dismiss():
-                    self._spawner.dismiss()
                 case wire.Say(text):
                     self._relay.drain()
                     self._console.say(text.decode())
@@ -203,7 +197,7 @@ class _Guardian:
     def _launch(self, order: wire.Launch) -> None:
         ends = {stream: self._relay.open_channel(stream, None) for stream in self._console.streams}
         try:
-            self._job = self._spawner.launch(order, ends[self._console.stdout], ends[self._console.stderr])
+            self._job = spawn(order, ends[self._console.stdout], ends[self._console.stderr], self._inherited_mask)
         except OSError as error:
             self._tell(wire.LaunchFailed(error.errno or errno.EINVAL))
         else:
@@ -241,8 +235,6 @@ class _Guardian:
                     self._watchdog = None
                 elif pid == self._witness.pid:
                     self._witness.pid = None
-                elif pid == self._spawner.standby:
-                    self._spawner.standby = None
                 elif pid == self._job:
                     self._job, self._job_code = None, code if code >= 0 else EXIT_SIGNAL_BASE - code
                     self._relay.drain()
@@ -284,6 +276,6 @@ class _Guardian:
     def _see_watchdog_out(self) -> None:
         """It leaves right after its last word; reap it, so that our caller is left no orphan."""
         deadline = time.monotonic() + 1
-        while (self._watchdog or self._spawner.standby) and time.monotonic() < deadline:
+        while self._watchdog and time.monotonic() < deadline:
             self._turn(0.05)
         self._kill_watchdog()

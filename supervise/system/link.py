@@ -43,10 +43,6 @@ class Link:
         while self._writer.backlog and not self.closed.wait(0.002):
             pass
 
-    def wake(self) -> None:
-        """Has `receive` return a ping, which it otherwise never does."""
-        self._inbox.put(wire.Ping())
-
     def receive(self, within: float) -> wire.Message | None:
         try:
             message = self._inbox.get(timeout=max(within, 0))

@@ -12,18 +12,12 @@ class ProcessTree:
         self._since = since  # a start time and a pid; older children are not members
         self._root = read_stat(root)
         self._excluded = excluded
-        self._spared: set[tuple[int, int]] = set()
         self._members: dict[int, int] = {}  # pid -> start time
         self._only: set[tuple[int, int]] | None = None
         self._strangers: set[int] = set()
 
     def adopt(self, processes: Iterable[Stat]) -> None:
         self._members |= {process.pid: process.started for process in processes}
-
-    def spare(self, process: Stat) -> None:
-        """Neither it nor its descendants are members."""
-        self._spared.add((process.pid, process.started))
-        self._members.pop(process.pid, None)
 
     def narrow(self, pids: Collection[int]) -> None:
         """From now on only these are members."""
@@ -36,8 +30,7 @@ class ProcessTree:
         stats = sorted(filter(None, map(read_stat, pids - self._strangers)), key=lambda stat: (stat.started, stat.pid))
         children: dict[int, list[Stat]] = {}
         for stat in stats:
-            spared = stat.pid == self._excluded or (stat.pid, stat.started) in self._spared
-            if not spared and (stat.started, stat.pid) > self._since:
+            if stat.pid != self._excluded and (stat.started, stat.pid) > self._since:
                 children.setdefault(stat.parent, []).append(stat)
 
         roots = [s.pid for s in stats if self._root and (s.pid, s.started) == (self._root.pid, self._root.started)]

@@ -19,16 +19,6 @@ class Launch(_Tagged):
     ignored_signals: tuple[int, ...]
 
 
-class StandBy(_Tagged):
-    """Start a launcher that waits for the next Launch."""
-
-    order: Launch
-
-
-class Dismiss(_Tagged):
-    """End it."""
-
-
 class Say(_Tagged):
     text: bytes
 
@@ -52,10 +42,6 @@ class Ping(_Tagged):
 
 
 class Launched(_Tagged):
-    pid: int
-
-
-class StandingBy(_Tagged):
     pid: int
 
 
@@ -84,8 +70,8 @@ class OutputBlocked(_Tagged):
     blocked: bool
 
 
-_Order = Launch | StandBy | Dismiss | Say | Stopping | Finish
-_News = Launched | StandingBy | LaunchFailed | Exited | Signalled | Output | OutputBlocked
+_Order = Launch | Say | Stopping | Finish
+_News = Launched | LaunchFailed | Exited | Signalled | Output | OutputBlocked
 Message = _Order | _News | Flush | Ping
 _decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
 
