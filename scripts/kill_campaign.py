@@ -30,10 +30,10 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.fsdp import fully_shard
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
-from supervise.cluster.crew import Alone
+from supervise.cluster.coordinator import Alone
 from supervise.config import Options
 from supervise.errors import SuperviseError
-from supervise.runtime.resume import Resumer
+from supervise.resume.resumer import Resumer
 
 SAVES, WIDTH = 3, 256
 ROWS = torch.rand(64, WIDTH)

@@ -11,9 +11,9 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from supervise.checkpoints.listing import list_checkpoints
-from supervise.cluster.crew import Alone
+from supervise.cluster.coordinator import Alone
 from supervise.config import Options
-from supervise.runtime.resume import Resumer
+from supervise.resume.resumer import Resumer
 
 CHECKPOINTS, WEIGHTS, RANKS = 100, 300, 8  # Llama 2 7B has 291 weights
 

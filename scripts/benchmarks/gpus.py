@@ -7,8 +7,8 @@ from pathlib import Path
 
 import psutil
 
+from supervise.gpu.watch import GpuWatch
 from supervise.model.capture import Process, Role
-from supervise.observe.gpus import GpuWatch
 from tests.gpus.driver import WORKING, StandInDriver
 
 GPUS = 8

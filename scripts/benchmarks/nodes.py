@@ -22,10 +22,10 @@ import psutil
 from supervise.cluster import sidecar
 from supervise.cluster.endings import Node
 from supervise.cluster.follower import Follower
+from supervise.cluster.intervals import TICK, pace_for
 from supervise.cluster.join import join_crew
 from supervise.cluster.member import POOL, Setting, Wait
-from supervise.cluster.pace import TICK, pace_for
-from supervise.cluster.seal import Seal
+from supervise.cluster.signing import Seal
 from supervise.cluster.store import SIDECAR_VARIABLES
 from supervise.cluster.thinning import pack_within_budget
 from supervise.config import Options
@@ -33,8 +33,8 @@ from supervise.diagnose.verdict import diagnose_captures
 from supervise.model.decision import Action
 from supervise.model.run import Run
 from supervise.model.topology import Topology
-from supervise.report.outlets import Outlets
-from supervise.report.run_directory import RunDirectory
+from supervise.monitor.status import Outlets
+from supervise.rundir.directory import RunDirectory
 from supervise.system.linux import keep_heap_small
 from tests.cluster.captures import RANKS_PER_NODE, capture_of, sample_of
 

@@ -11,7 +11,7 @@ from supervise.capture.stacks import Stacks, native_stacks, python_stacks
 from supervise.model.capture import Process, ProcessCapture, Role
 from supervise.model.collectives import Records
 from supervise.model.stacks import Snapshot
-from supervise.parse.waiting import in_collective, same_place, training_threads
+from supervise.stacks.waiting import in_collective, same_place, training_threads
 from supervise.system.procfs import read_file, read_stat
 
 PYTHON_BUDGET, PROBE_BUDGET, NATIVE_BUDGET = 4.0, 1.5, 8.0

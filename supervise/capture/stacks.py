@@ -11,7 +11,7 @@ from supervise.capture.pystack import native_threads
 from supervise.model.capture import Process
 from supervise.model.stacks import Snapshot
 from supervise.parse.pyspy import read_json
-from supervise.parse.waiting import is_probe_frame
+from supervise.stacks.waiting import is_probe_frame
 from supervise.system.helpers import find_program, run_helper
 from supervise.system.procfs import read_stat
 from supervise.system.stopping import send_signal

@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 
 import msgspec
 
-from supervise.checkpoints import pickles
+from supervise.parse import pickles
 
 MAX_HEADER_BYTES = 256 << 20
 TORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".chkpt", ".torch", ".pth.tar", ".pt.tar")

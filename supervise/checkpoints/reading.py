@@ -7,8 +7,9 @@ import stat
 from collections.abc import Iterator
 from typing import Any
 
-from supervise.checkpoints import files, names, pickles
+from supervise.checkpoints import files, names
 from supervise.checkpoints.contents import Contents
+from supervise.parse import pickles
 
 MAX_DEPTH = 4
 MAX_RANKS = 1 << 20

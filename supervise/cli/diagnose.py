@@ -7,9 +7,9 @@ from pathlib import Path
 import click
 import msgspec
 
+from supervise.diagnose.text import render_verdict
 from supervise.errors import SuperviseError
 from supervise.report.sources import read_paths
-from supervise.report.text import render_verdict
 
 
 @click.command()
@@ -32,10 +32,10 @@ def command(paths: tuple[str, ...], as_json: bool, html: Path | None) -> None:
     sources = read_paths(paths or ("-",), keep_texts=bool(html))
     verdict = sources.verdict()
     if html:
-        from supervise.report import page, story
+        from supervise.report import page, summary
 
         if len(paths) == 1 and Path(paths[0], "run.json").is_file():
-            page.write_run_page(html, story.read_story(Path(paths[0])))
+            page.write_run_page(html, summary.read_story(Path(paths[0])))
         else:
             page.write_verdict_page(html, verdict, sources.texts)
     text = msgspec.json.format(msgspec.json.encode(verdict)) + b"\n" if as_json else render_verdict(verdict).encode()

@@ -5,12 +5,12 @@ import os
 import click
 import msgspec
 
+from supervise.doctor.check import Check, Status, find_place
+from supervise.doctor.checks import examine, find_jobs_python
 from supervise.errors import SuperviseError
 from supervise.model.durations import parse_duration
 from supervise.parse.masking import printable
-from supervise.report.layout import RUNS
-from supervise.runtime.doctor.check import Check, Status, find_place
-from supervise.runtime.doctor.examination import examine, find_jobs_python
+from supervise.rundir.layout import RUNS
 
 LONGEST_TIMEOUT = 3600
 _COLOURS = {Status.OK: "green", Status.SKIPPED: None, Status.WARNING: "yellow", Status.FAILED: "red"}

@@ -5,11 +5,11 @@ from pathlib import Path
 import click
 import msgspec
 
+from supervise.diagnose.text import render_verdict
 from supervise.diagnose.verdict import diagnose_captures
 from supervise.errors import SuperviseError
 from supervise.parse.masking import mask_record
-from supervise.report.evidence_folder import write_evidence
-from supervise.report.text import render_verdict
+from supervise.rundir.evidence import write_evidence
 from supervise.runtime.dump import capture_live_job
 
 

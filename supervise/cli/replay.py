@@ -7,8 +7,8 @@ from typing import Any
 import click
 
 from supervise.config import OPTIONS, gather_settings, load_options
-from supervise.report.hindsight import hindsight_json, render_hindsight, replay_run
-from supervise.report.stored import find_run
+from supervise.report.replay import hindsight_json, render_hindsight, replay_run
+from supervise.rundir.reader import find_run
 
 _LIMITS = [option for option in OPTIONS if option.name in ("dump-after", "timeout", "busy-timeout", "startup-timeout")]
 

@@ -8,8 +8,8 @@ import msgspec
 from supervise.errors import SuperviseError
 from supervise.parse.masking import masked_json
 from supervise.report.export import exported
-from supervise.report.stored import find_run
-from supervise.report.story import read_story
+from supervise.report.summary import read_story
+from supervise.rundir.reader import find_run
 
 _FILE = click.Path(path_type=Path, dir_okay=False)
 

@@ -6,7 +6,7 @@ import click
 
 from supervise.errors import SuperviseError
 from supervise.model.durations import format_duration, parse_duration
-from supervise.report.requests import find_live_run, send_request
+from supervise.monitor.requests import find_live_run, send_request
 from supervise.report.wording import clock
 
 LONGEST = 7 * 86400

@@ -8,13 +8,13 @@ import click
 from rich.live import Live
 
 from supervise.errors import SuperviseError
+from supervise.monitor.requests import find_live_run, request_dump
 from supervise.parse.masking import printable
-from supervise.report import layout
-from supervise.report.claim import STATUS_PERIOD
-from supervise.report.requests import find_live_run, request_dump
-from supervise.report.roster import read_roster, render_roster
 from supervise.report.screen import terminal
-from supervise.report.stored import find_run, read_bytes
+from supervise.report.status import read_roster, render_roster
+from supervise.rundir import layout
+from supervise.rundir.lock import STATUS_PERIOD
+from supervise.rundir.reader import find_run, read_bytes
 
 
 @click.command()

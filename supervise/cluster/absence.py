@@ -7,7 +7,7 @@ The witness is the job itself. If it moved on after the silence began, the silen
 import math
 from enum import Enum
 
-from supervise.cluster.pace import Pace
+from supervise.cluster.intervals import Pace
 from supervise.model.sample import Sample
 
 NEVER = -math.inf

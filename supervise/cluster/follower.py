@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from supervise.cluster.absence import NEVER, Absence, Motion, weigh
 from supervise.cluster.endings import AT_ONCE, Node, nodes_lost
+from supervise.cluster.intervals import Stopwatch
 from supervise.cluster.member import POOL, Member, Setting, Wait, end_with
 from supervise.cluster.merging import BUSY, hold_peaks
 from supervise.cluster.messages import (
@@ -20,7 +21,6 @@ from supervise.cluster.messages import (
     parcel_key,
     welcome_key,
 )
-from supervise.cluster.pace import Stopwatch
 from supervise.cluster.packing import Packer
 from supervise.model.decision import Action, Decision, EndKind
 from supervise.model.sample import Sample

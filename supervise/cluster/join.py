@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Callable, Mapping
 
-from supervise.cluster.crew import Alone, Crew
+from supervise.cluster.coordinator import Alone, Crew
 from supervise.config import Options
 from supervise.errors import SuperviseError
 from supervise.model.topology import Topology
@@ -35,11 +35,11 @@ def join_crew(topology: Topology, options: Options, environ: Mapping[str, str], 
 def _join_many(topology: Topology, options: Options, environ: Mapping[str, str], say: Callable[[str], None]) -> Crew:
     from supervise.cluster.endings import Node
     from supervise.cluster.follower import Follower
+    from supervise.cluster.intervals import pace_for
     from supervise.cluster.leader import Leader
-    from supervise.cluster.many import Many, give_up
     from supervise.cluster.member import Setting
-    from supervise.cluster.pace import pace_for
-    from supervise.cluster.seal import Seal
+    from supervise.cluster.multi_node import Many, give_up
+    from supervise.cluster.signing import Seal
     from supervise.cluster.store import Store
 
     secret = environ.get("SUPERVISE_SECRET", "").strip()  # one read from a file may keep its newline on some nodes

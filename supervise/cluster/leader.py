@@ -21,7 +21,7 @@ from supervise.cluster.messages import (
     parcel_key,
     welcome_key,
 )
-from supervise.cluster.roster import Roster, Seat
+from supervise.cluster.node_table import Roster, Seat
 from supervise.model.decision import Action, Decision, Ending, EndKind
 from supervise.model.sample import Sample
 

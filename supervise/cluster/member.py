@@ -10,9 +10,9 @@ from msgspec.structs import replace
 
 from supervise.cluster.absence import NEVER
 from supervise.cluster.endings import Ended, Node, nodes_lost, outranks
+from supervise.cluster.intervals import TICK, Pace
 from supervise.cluster.messages import Topic
-from supervise.cluster.pace import TICK, Pace
-from supervise.cluster.seal import Seal
+from supervise.cluster.signing import Seal
 from supervise.judge.stall import Watch, judge
 from supervise.model.decision import Action, Decision, Ending, EndKind
 from supervise.model.policy import Policy

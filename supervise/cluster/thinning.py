@@ -6,7 +6,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from supervise.cluster.packing import Packer, signature
-from supervise.cluster.seal import deflate
+from supervise.cluster.signing import deflate
 from supervise.model.capture import Capture, LogText, ProcessCapture, Role
 from supervise.model.collectives import Records
 from supervise.model.stacks import Snapshot

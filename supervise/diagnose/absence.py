@@ -7,12 +7,12 @@ from supervise.diagnose.activity import Doing, awaited, is_stuck_worker, zero_ph
 from supervise.diagnose.facts import Facts, Member, Wait, is_default, ranks_of
 from supervise.diagnose.finding import Finding
 from supervise.diagnose.first_error import SIGABRT
-from supervise.diagnose.frames import function_name, own_frame, place
 from supervise.diagnose.machines import NEXT_TIME
 from supervise.diagnose.wording import name, name_collective, ranks, says, sentence
 from supervise.model.capture import Trigger
 from supervise.model.evidence import Kind, Speaker
 from supervise.model.verdict import Cause, Citation, Confidence
+from supervise.stacks.frames import function_name, own_frame, place
 
 CAUSES = {
     Doing.LOADER: Cause.DATA_STALL,

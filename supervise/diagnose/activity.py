@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from enum import Enum
 from functools import lru_cache
 
-from supervise.diagnose.frames import function_name, is_own, is_python, own_frame, place
 from supervise.model.evidence import Stacks
 from supervise.model.stacks import Frame, Snapshot, Thread
 from supervise.parse.operations import POINT_TO_POINT, operation_name
-from supervise.parse.waiting import DRIVER_WAIT_CHANNEL
+from supervise.stacks.frames import function_name, is_own, is_python, own_frame, place
+from supervise.stacks.waiting import DRIVER_WAIT_CHANNEL
 
 
 class Doing(Enum):

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from supervise.diagnose.activity import Doing
 from supervise.diagnose.facts import Facts, comes_after, later_by_the_clock, once, ranks_of
-from supervise.diagnose.frames import own_frame, place
 from supervise.diagnose.wording import name, shorten
 from supervise.model.evidence import Clue, Kind, Speaker
+from supervise.stacks.frames import own_frame, place
 
 SIGTERM, SIGKILL, SIGABRT = 15, 9, 6
 _FATAL_SIGNALS = (4, 5, 7, 8, 11)

@@ -10,11 +10,11 @@ from supervise.diagnose.activity import Doing, zero_phase
 from supervise.diagnose.crashes import blame, error_of
 from supervise.diagnose.facts import Facts, Member, Wait, is_default, ranks_of
 from supervise.diagnose.finding import Finding
-from supervise.diagnose.frames import own_frame, place
 from supervise.diagnose.wording import name_collective, says, sentence
 from supervise.model.evidence import Issued, Kind
 from supervise.model.verdict import Cause, Confidence
 from supervise.parse.operations import POINT_TO_POINT
+from supervise.stacks.frames import own_frame, place
 
 _Part = TypeVar("_Part", Issued, Member)
 _LEAF_MODULES = (

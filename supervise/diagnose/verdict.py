@@ -7,7 +7,6 @@ from supervise.diagnose.activity import Activity, Doing
 from supervise.diagnose.facts import Facts, Member
 from supervise.diagnose.finding import Finding
 from supervise.diagnose.first_error import second_problems
-from supervise.diagnose.frames import function_name
 from supervise.diagnose.gather import from_captures
 from supervise.diagnose.rules import RULES
 from supervise.diagnose.wording import name, shorten
@@ -15,6 +14,7 @@ from supervise.model.capture import Capture
 from supervise.model.evidence import Evidence, Speaker
 from supervise.model.verdict import Cause, Citation, StackGroup, Verdict
 from supervise.parse.pyspy import format_frame
+from supervise.stacks.frames import function_name
 
 MOST_CITATIONS = 8
 MOST_STACK_GROUPS = 64

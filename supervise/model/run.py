@@ -1,5 +1,8 @@
 """A run's history, as run.json keeps it. Times are seconds since the epoch."""
 
+from collections.abc import Sequence
+from pathlib import Path
+
 import msgspec
 
 from supervise.model.decision import Ending
@@ -55,3 +58,9 @@ class Run(msgspec.Struct, frozen=True, kw_only=True):
     pid: int = 0
     attempts: tuple[Attempt, ...] = ()
     incidents: tuple[Incident, ...] = ()
+
+
+def job_name(command: Sequence[str]) -> str:
+    """What its owner calls it: the script, not the launcher."""
+    script = next((word for word in command if word.endswith((".py", ".sh")) and " " not in word), None)
+    return Path(script or (command[0] if command else "the job")).name

@@ -1,1 +1,1 @@
-"""What a running job shows from outside: ranks, output, processes and GPUs."""
+"""What a running job shows from outside: ranks, output and processes."""

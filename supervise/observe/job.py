@@ -10,17 +10,17 @@ from typing import Any
 from msgspec.structs import replace
 
 from supervise.config import Options
-from supervise.judge.looks import parting_look
+from supervise.judge.wait_state import parting_look
 from supervise.model.capture import Process, Role
 from supervise.model.sample import RankSample, Sample, Work
 from supervise.observe.files import FileWatch
 from supervise.observe.output import OutputWatch
 from supervise.observe.printers import Printer, Printers
 from supervise.observe.probes import Probes, Status
+from supervise.observe.process_table import Roster
 from supervise.observe.roles import stated_world_size
-from supervise.observe.roster import Roster
 from supervise.observe.work import IDLE, Effort, WorkMeter, busiest
-from supervise.parse.waiting import DRIVER_WAIT_CHANNEL
+from supervise.stacks.waiting import DRIVER_WAIT_CHANNEL
 from supervise.system.procfs import is_writing_output, read_stat, wait_channel
 from supervise.system.tree import job_tree
 

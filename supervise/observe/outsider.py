@@ -5,8 +5,8 @@ import os
 from supervise.errors import SuperviseError
 from supervise.model.capture import Process
 from supervise.observe.identity import describe
+from supervise.observe.process_table import Roster
 from supervise.observe.roles import is_spawned
-from supervise.observe.roster import Roster
 from supervise.probe.launchers import is_launcher
 from supervise.system.deadline import call_within
 from supervise.system.procfs import Stat, read_stat

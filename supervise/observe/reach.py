@@ -1,7 +1,7 @@
 """Notices when part of the job runs where this supervisor cannot see it. Its silence here then proves nothing."""
 
 from supervise.model.sample import Sample
-from supervise.observe.roster import Roster
+from supervise.observe.process_table import Roster
 from supervise.probe.launchers import program_of
 
 # These hand the work to a daemon or another machine.

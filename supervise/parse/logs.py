@@ -16,23 +16,23 @@ from supervise.parse import (
     kernel,
     launchers,
     nccl_debug,
+    nccl_watchdog,
     pyspy_text,
     resources,
     setting,
     slurm,
     tracebacks,
-    watchdog,
 )
 from supervise.parse.decoding import NotText, blocks
 from supervise.parse.lines import Line, Message
+from supervise.parse.prefilter import Sieve
 from supervise.parse.prefixes import NOBODY
 from supervise.parse.repair import pieces, repaired_lines
-from supervise.parse.sieve import Sieve
 from supervise.parse.timeline import MOST_OF_A_KIND, Timeline
 
 MESSAGES = tuple(
     message
-    for emitter in (watchdog, c10d, resources, nccl_debug, launchers, slurm, kernel, setting)
+    for emitter in (nccl_watchdog, c10d, resources, nccl_debug, launchers, slurm, kernel, setting)
     for message in emitter.MESSAGES
 )
 _KEYWORDS = (
@@ -89,7 +89,7 @@ class _Reader:
         self._faulthandler = faulthandler.Faulthandler()
         self._tracebacks = tracebacks.Tracebacks()
         self._summaries = launchers.Summaries()
-        self._collective_stacks = watchdog.FailedCollectiveStacks()
+        self._collective_stacks = nccl_watchdog.FailedCollectiveStacks()
         self._calls = nccl_debug.Calls()
 
     def read(self, lines: Iterable[tuple[int, str]]) -> None:

@@ -89,6 +89,8 @@ _SHAPE_HINT = re.compile(
 )
 
 _OUR_WORDS = ("cause", "state", "kind", "event", "role", "trigger", "activity")
+# @name on most services; <!here>, <@U1> and <url|label> on Slack; <at> on Teams; <users/all> on Google Chat.
+_MENTION = re.compile(r"@(?=\S)|<(?=[!@#]|at[ >]|users/|\w{1,20}:)", re.IGNORECASE)
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -189,6 +191,15 @@ def _mask_item(item: Any, name: str, mask_text: Callable[[str], str]) -> Any:
 def printable(text: str) -> str:
     """Spell out terminal escapes and direction overrides, so that they show and do not act. Keeps tabs and newlines."""
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def without_mentions(data: Any) -> Any:
+    """A zero-width space leaves the text readable, and keeps it from paging anybody."""
+    if isinstance(data, str):
+        return _MENTION.sub("\\g<0>\u200b", data)
+    if isinstance(data, dict):
+        return {key: without_mentions(value) for key, value in data.items()}
+    return [without_mentions(item) for item in data] if isinstance(data, list) else data
 
 
 def _encodable(text: str) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from supervise.model.evidence import Kind, Observation
 from supervise.parse.lines import Line, Message, means
-from supervise.parse.watchdog import tagged
+from supervise.parse.nccl_watchdog import tagged
 
 _HARDWARE = re.compile(r"uncorrectable|ECC error|peer GPU memory over nvlink|fallen off the bus|GPU is lost|contained")
 _SIGNALS = {

@@ -1,1 +1,1 @@
-"""The run directory, and everything that people and programs read from it."""
+"""Reads a run directory or logs, and renders them for people. Writes nothing into a run."""

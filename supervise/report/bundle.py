@@ -12,11 +12,11 @@ from typing import BinaryIO
 import msgspec
 
 from supervise.parse.masking import mask_bytes, masked_json
-from supervise.report import layout
-from supervise.report.journal import read_members
 from supervise.report.markdown import render_markdown
-from supervise.report.stored import UNREADABLE, modified
-from supervise.report.story import Story
+from supervise.report.summary import Story
+from supervise.rundir import layout
+from supervise.rundir.journal import read_members
+from supervise.rundir.reader import UNREADABLE, modified
 
 LOG_TAIL = 4 * layout.MIB
 ALL_LOGS = 64 * layout.MIB

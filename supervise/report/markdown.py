@@ -5,9 +5,9 @@ import shlex
 from collections.abc import Iterator
 
 from supervise.diagnose.wording import shorten
-from supervise.parse.masking import printable
-from supervise.report.messages import job_name, without_mentions
-from supervise.report.story import Case, Story
+from supervise.model.run import job_name
+from supervise.parse.masking import printable, without_mentions
+from supervise.report.summary import Case, Story
 from supervise.report.wording import clock, cost_figures, name_culprits, name_ranks, tell_recurrence
 
 _MOST_GROUPS = 12

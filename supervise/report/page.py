@@ -13,9 +13,10 @@ import msgspec
 from markupsafe import Markup
 
 from supervise.diagnose.wording import shorten
+from supervise.model.run import job_name
 from supervise.model.verdict import Verdict
 from supervise.parse.masking import mask_record, printable
-from supervise.report import layout, wording
+from supervise.report import wording
 from supervise.report.export import exported
 from supervise.report.figures import (
     Band,
@@ -28,10 +29,10 @@ from supervise.report.figures import (
     shown_groups,
     stack_tree,
 )
-from supervise.report.messages import job_name
 from supervise.report.plots import plots_of
-from supervise.report.stored import UNREADABLE, read_bytes
-from supervise.report.story import Case, Story, read_series
+from supervise.report.summary import Case, Story, read_series
+from supervise.rundir import layout
+from supervise.rundir.reader import UNREADABLE, read_bytes
 
 MOST_IN_FULL = 6  # earlier incidents keep their verdict, without grid, tree and evidence
 MOST_CASES = 100

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from supervise.model.status import Point
-from supervise.report.story import Story
+from supervise.report.summary import Story
 from supervise.report.wording import clock
 
 COLUMNS = 600

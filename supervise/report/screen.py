@@ -11,7 +11,7 @@ from rich.text import Text
 
 from supervise.diagnose.wording import shorten
 from supervise.parse.masking import printable
-from supervise.report.story import Case, Moment, Story
+from supervise.report.summary import Case, Moment, Story
 from supervise.report.wording import clock, cost_figures, count, name_culprits, tell_recurrence
 
 MOST_MOMENTS = 12

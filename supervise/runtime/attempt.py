@@ -9,21 +9,21 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from supervise.capture import nccl
-from supervise.cluster.pace import TICK
+from supervise.cluster.intervals import TICK
 from supervise.errors import SuperviseError
 from supervise.judge.life import is_in_debugger
 from supervise.model.decision import Action, Decision, Ending, EndKind, signal_ending
 from supervise.model.sample import Sample
+from supervise.observe.environment import job_environment
 from supervise.observe.job import Observer
 from supervise.observe.reach import out_of_reach
 from supervise.parse.nsys import find_nsys
-from supervise.runtime.environment import job_environment
+from supervise.resume.resumer import Handover
 from supervise.runtime.incident import Investigator, recorder_folder
 from supervise.runtime.leftovers import Leftovers
-from supervise.runtime.looks import Lookout
 from supervise.runtime.parts import Parts
 from supervise.runtime.profiles import Profiles
-from supervise.runtime.resume import Handover
+from supervise.runtime.stall_sampler import Lookout
 from supervise.runtime.stop import Stop
 from supervise.runtime.wind_down import WindDown
 from supervise.system.beat import next_sample

@@ -8,9 +8,9 @@ from supervise.capture import nsys
 from supervise.capture.kernel import kernel_messages
 from supervise.capture.processes import Plan, capture_processes
 from supervise.errors import SuperviseError
+from supervise.gpu.watch import GpuWatch
 from supervise.model.capture import Capture, Process, ProcessCapture, Trigger
 from supervise.observe.files import last_output
-from supervise.observe.gpus import GpuWatch
 from supervise.observe.outsider import find_job
 from supervise.observe.roles import stated_world_size
 from supervise.observe.work import WorkMeter

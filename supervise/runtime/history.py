@@ -14,7 +14,7 @@ from supervise.model.run import Attempt, Checkpoint, Incident, Run
 from supervise.model.sample import Sample
 from supervise.model.verdict import Verdict
 from supervise.observe.identity import as_text
-from supervise.report.run_directory import RunDirectory
+from supervise.rundir.directory import RunDirectory
 
 _SAVE_EVERY = 30.0
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from supervise.capture import nccl, nsys
 from supervise.judge.life import is_waiting
-from supervise.judge.looks import lately
+from supervise.judge.wait_state import lately
 from supervise.model.capture import Capture, LogText, Process, ProcessCapture, Role, Trigger
 from supervise.model.collectives import Records
 from supervise.model.decision import Action, Decision, Ending, EndKind
@@ -20,8 +20,8 @@ from supervise.model.sample import RankSample, Sample
 from supervise.model.verdict import Cause, Verdict
 from supervise.observe.job import Observer
 from supervise.parse.masking import mask_record
-from supervise.runtime.looks import Lookout
 from supervise.runtime.parts import Parts, shown_path
+from supervise.runtime.stall_sampler import Lookout
 from supervise.system.deadline import call_within
 from supervise.system.linux import return_free_heap
 
@@ -96,7 +96,7 @@ class Investigator:
                 self._tell("CRASH: ", history.verdict, history.incident_folder)
 
     def _tell(self, heading: str, verdict: Verdict, folder: Path) -> None:
-        from supervise.report.text import render_brief
+        from supervise.diagnose.text import render_brief
 
         lines = render_brief(verdict)
         lines.insert(len(lines) - bool(verdict.first_error), f"    Evidence: {shown_path(folder)}")

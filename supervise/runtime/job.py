@@ -9,8 +9,8 @@ from collections.abc import Callable, Mapping, Sequence
 
 from supervise.errors import EXIT_CANNOT_RUN, EXIT_NOT_FOUND
 from supervise.model.decision import Ending, EndKind, signal_ending
+from supervise.observe.environment import JOB_MARK
 from supervise.observe.job import Observer
-from supervise.runtime.environment import JOB_MARK
 from supervise.system import procfs, wire
 from supervise.system.deadline import call_within
 from supervise.system.guardian import CTRL_CS_TO_KILL, STOP_SIGNALS

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from supervise.judge.life import liveliness
 from supervise.model.capture import Process, Role
 from supervise.model.sample import Sample
-from supervise.observe.roster import Roster
+from supervise.observe.process_table import Roster
 from supervise.probe.launchers import is_launcher
 from supervise.system.procfs import holds_gpu
 

@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from supervise.cluster.crew import Crew
+from supervise.cluster.coordinator import Crew
 from supervise.config import Options
+from supervise.gpu.watch import GpuWatch
 from supervise.model.verdict import Verdict
-from supervise.observe.gpus import GpuWatch
+from supervise.monitor.status import Outlets
 from supervise.platforms.base import Platform
-from supervise.report.outlets import Outlets
-from supervise.report.run_directory import RunDirectory
+from supervise.resume.resumer import Resumer
+from supervise.rundir.directory import RunDirectory
 from supervise.runtime.history import History
 from supervise.runtime.job import Job
-from supervise.runtime.resume import Resumer
 
 
 @dataclass(frozen=True)

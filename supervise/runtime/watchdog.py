@@ -10,16 +10,16 @@ from collections.abc import Callable, Sequence
 from supervise.cluster.join import join_crew
 from supervise.config import Options
 from supervise.errors import EXIT_SIGNAL_BASE, SuperviseError
+from supervise.gpu.watch import GpuWatch
 from supervise.model.decision import signal_ending
-from supervise.observe.gpus import GpuWatch
+from supervise.monitor.status import Outlets
 from supervise.parse.masking import learn_secrets, mask, printable
 from supervise.platforms.detect import detect
-from supervise.report.outlets import Outlets
-from supervise.report.run_directory import RunDirectory
+from supervise.resume.resumer import Resumer
+from supervise.rundir.directory import RunDirectory
 from supervise.runtime.history import History
 from supervise.runtime.job import Job
 from supervise.runtime.parts import Parts
-from supervise.runtime.resume import Resumer
 from supervise.runtime.run import run
 from supervise.system.guardian import STOP_SIGNALS
 from supervise.system.link import GuardianGone, Link

@@ -17,12 +17,12 @@ from supervise.errors import EXIT_REFUSED, EXIT_SIGNAL_BASE
 from supervise.system import linux, wire
 from supervise.system.console import Console
 from supervise.system.deadline import Pending
+from supervise.system.group_signals import Witness
 from supervise.system.procfs import holds_gpu, read_stat
 from supervise.system.relay import Relay
 from supervise.system.spawning import spawn
 from supervise.system.stopping import SIGNAL_PATIENCE, Stopped, spare_unless, stop_tree, while_writing
 from supervise.system.tree import job_tree
-from supervise.system.witness import Witness
 from supervise.system.writer import BoundedWriter
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)

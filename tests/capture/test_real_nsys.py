@@ -11,7 +11,7 @@ import sys
 import pytest
 
 from supervise.capture.nsys import is_report
-from supervise.runtime.doctor.machine import check_nsys
+from supervise.doctor.machine import check_nsys
 from tests.harness import JOBS, python, torchrun, wait_until
 
 pytestmark = pytest.mark.platform

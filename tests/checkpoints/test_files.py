@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from supervise.checkpoints import files, names, pickles
+from supervise.checkpoints import files, names
+from supervise.parse import pickles
 from tests.checkpoints import saves
 
 seeded = settings(derandomize=True, deadline=None, database=None)

@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 
 from supervise.checkpoints.ownership import home_of
-from supervise.cluster.crew import Alone
+from supervise.cluster.coordinator import Alone
 from supervise.config import Options
 from supervise.errors import SuperviseError
 from supervise.model.decision import Ending, EndKind
-from supervise.runtime.resume import Resumer
+from supervise.resume.resumer import Resumer
 from tests.checkpoints import saves
 from tests.checkpoints.saves import OPTIMIZER, age, cut, every_file, put
 

@@ -10,15 +10,15 @@ import pytest
 
 from supervise.checkpoints import writers
 from supervise.checkpoints.build_locks import BuildLocks
-from supervise.cluster.crew import Alone
+from supervise.cluster.coordinator import Alone
 from supervise.config import Options
 from supervise.errors import SuperviseError
 from supervise.model.capture import Process
 from supervise.model.decision import EndKind
 from supervise.model.run import Attempt
 from supervise.model.sample import Sighting
-from supervise.runtime import agreement
-from supervise.runtime.resume import Resumer
+from supervise.resume import agreement
+from supervise.resume.resumer import Resumer
 from tests.checkpoints import saves
 from tests.checkpoints.saves import age, cut, every_file, put, torch_file
 

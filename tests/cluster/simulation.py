@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 
 from supervise.cluster.endings import Node
 from supervise.cluster.follower import Follower
+from supervise.cluster.intervals import pace_for
 from supervise.cluster.leader import Leader
 from supervise.cluster.member import POOL, Setting, Wait
-from supervise.cluster.pace import pace_for
-from supervise.cluster.seal import Seal
+from supervise.cluster.signing import Seal
 from supervise.model.collectives import Collective, Records
 from supervise.model.decision import Action, Ending, EndKind
 from supervise.model.policy import Policy

@@ -10,7 +10,7 @@ import subprocess
 import pytest
 
 from supervise.cluster.messages import BOARD_KEY, digest_key
-from supervise.cluster.seal import MAGIC
+from supervise.cluster.signing import MAGIC
 from supervise.cluster.store import Store, StoreDown
 from tests.cluster.nodes import IN_CONTACT, Nodes, kill, sidecar_of, wait_for_steps
 from tests.harness import JOBS, PATIENCE, python, wait_until

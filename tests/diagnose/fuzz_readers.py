@@ -9,9 +9,9 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["supervise"]):
+    from supervise.diagnose.text import render_brief, render_verdict
     from supervise.errors import SuperviseError
     from supervise.report.sources import diagnose_paths
-    from supervise.report.text import render_brief, render_verdict
 
 from tests.diagnose.scenarios import SCENARIOS
 from tests.parse.test_recorder import dump, entry

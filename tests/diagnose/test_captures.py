@@ -2,13 +2,13 @@
 
 import pytest
 
+from supervise.diagnose.text import render_brief, render_verdict
 from supervise.diagnose.verdict import diagnose_captures
 from supervise.model.capture import Capture, LogText, Process, ProcessCapture, Role, Trigger
 from supervise.model.collectives import Collective, Records
 from supervise.model.gpus import GpuActivity, GpuFault, GpuReading, GpuView
 from supervise.model.stacks import Frame, Thread
 from supervise.parse.pyspy import format_stacks
-from supervise.report.text import render_brief, render_verdict
 from tests.diagnose.emitters import C10D, SITE, log, lost_peer, timeout, torchrun_ends, traceback
 
 MAIN = Frame("main", "/home/ada/fit.py", 80)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import pytest
 
 from supervise.diagnose.verdict import diagnose_captures
-from supervise.judge import looks
-from supervise.judge.gpu_history import begin_history, extend_history
+from supervise.gpu.history import begin_history, extend_history
+from supervise.judge import wait_state
 from supervise.judge.stall import Watch, judge
 from supervise.model.capture import Capture, Process, ProcessCapture, Role, Trigger
 from supervise.model.collectives import Collective, Records
@@ -142,11 +142,11 @@ class Replay:
         return Sample(now, ranks=tuple(ranks), world_size=len(ranks), gpus=tuple(gpus), **known)
 
     def _look(self, number, stuck, now):
-        sight = looks.see(self.sights[number], stuck.threads, now)
-        if stuck.records and looks.may_dump_records(sight):
-            sight = looks.add_records(sight, stuck.records, now)
+        sight = wait_state.see(self.sights[number], stuck.threads, now)
+        if stuck.records and wait_state.may_dump_records(sight):
+            sight = wait_state.add_records(sight, stuck.records, now)
         self.sights[number] = sight
-        return looks.conclude(sight, self.histories[number].activity, has_peers=len(self.ranks) > 1)
+        return wait_state.conclude(sight, self.histories[number].activity, has_peers=len(self.ranks) > 1)
 
 
 def all_but(odd_rank, odd, usual):

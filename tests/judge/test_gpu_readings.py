@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from supervise.judge.gpu_claims import Claim, claim_devices, visible_devices
-from supervise.judge.gpu_faults import weigh_fault
-from supervise.judge.gpu_history import begin_history, extend_history, memory_left_behind
+from supervise.gpu.claims import Claim, claim_devices, visible_devices
+from supervise.gpu.faults import weigh_fault
+from supervise.gpu.history import begin_history, extend_history, memory_left_behind
 from supervise.model.capture import Process, Role
 from supervise.model.devices import Device, Usage
 from supervise.model.gpus import GpuFault

@@ -1,6 +1,6 @@
 import pytest
 
-from supervise.judge import looks
+from supervise.judge import wait_state
 from supervise.model.collectives import Collective, Records
 from supervise.model.gpus import GpuActivity, GpuReading
 from supervise.model.sample import RankSample, Sample, Work
@@ -20,8 +20,8 @@ def stack(*frames, active=True):
 def look(*snapshots, records=None, gpu=None, has_peers=True):
     sight = None
     for index, snapshot in enumerate(snapshots):
-        sight = looks.see(sight, snapshot, 3.0 * index)
-    return looks.conclude(looks.add_records(sight, records, 9) if records else sight, gpu, has_peers)
+        sight = wait_state.see(sight, snapshot, 3.0 * index)
+    return wait_state.conclude(wait_state.add_records(sight, records, 9) if records else sight, gpu, has_peers)
 
 
 @pytest.mark.parametrize("call", ["all_reduce", "barrier", "recv", "init_process_group", "all_gather_into_tensor"])
@@ -63,7 +63,10 @@ def test_standing_still_with_an_open_collective_is_waiting_and_moving_is_not():
 )
 def test_a_kernel_on_a_gpu_that_ranks_share_is_nobodys_in_particular(owners, reading, taken_for):
     gpus = tuple(GpuReading(f"GPU-{n}", n, GpuActivity(reading), True, ranks=ranks) for n, ranks in enumerate(owners))
-    assert looks.gpu_activity(0, Sample(0, ranks=(RankSample(0, 10), RankSample(1, 11)), gpus=gpus)).value == taken_for
+    assert (
+        wait_state.gpu_activity(0, Sample(0, ranks=(RankSample(0, 10), RankSample(1, 11)), gpus=gpus)).value
+        == taken_for
+    )
 
 
 def test_backward_without_records():
@@ -77,16 +80,16 @@ def test_backward_without_records():
 
 def test_the_recorder_is_left_alone_while_a_rank_moves_or_captures_a_graph():
     graph = stack(Frame("capture_end", "/env/torch/cuda/graphs.py", 3))
-    assert not looks.may_dump_records(looks.see(None, stack(), 0))
-    assert not looks.may_dump_records(looks.see(looks.see(None, graph, 0), graph, 5))
-    assert looks.may_dump_records(looks.see(looks.see(None, stack(), 0), stack(), 5))
+    assert not wait_state.may_dump_records(wait_state.see(None, stack(), 0))
+    assert not wait_state.may_dump_records(wait_state.see(wait_state.see(None, graph, 0), graph, 5))
+    assert wait_state.may_dump_records(wait_state.see(wait_state.see(None, stack(), 0), stack(), 5))
 
 
 def test_only_the_first_seconds_of_ranks_that_all_work_alone_go_without_a_look():
     busy, asleep = RankSample(0, 10, own=Work(1.0, 0.0)), RankSample(1, 11, own=Work(0.0, 0.0))
     unread, joined = RankSample(1, 11), RankSample(1, 11, joined=True, own=Work(1.0, 0.0))
-    assert looks.is_importing(Sample(0, ranks=(busy, busy)), stalled=4)
-    assert not looks.is_importing(Sample(0, ranks=(busy, busy)), stalled=10)  # they may spin in a rendezvous
-    assert not looks.is_importing(Sample(0, ranks=(busy, busy), step=3), stalled=4)
+    assert wait_state.is_importing(Sample(0, ranks=(busy, busy)), stalled=4)
+    assert not wait_state.is_importing(Sample(0, ranks=(busy, busy)), stalled=10)  # they may spin in a rendezvous
+    assert not wait_state.is_importing(Sample(0, ranks=(busy, busy), step=3), stalled=4)
     for other in (asleep, unread, joined):
-        assert not looks.is_importing(Sample(0, ranks=(busy, other)), stalled=4)
+        assert not wait_state.is_importing(Sample(0, ranks=(busy, other)), stalled=4)

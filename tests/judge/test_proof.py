@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from supervise.judge.looks import parting_look, summarise
 from supervise.judge.proof import find_proof
+from supervise.judge.wait_state import parting_look, summarise
 from supervise.model.collectives import Collective, Records
 from supervise.model.sample import Look, RankSample
 

@@ -8,9 +8,10 @@ import time
 import psutil
 import pytest
 
+from supervise.gpu import watch as gpus
+from supervise.gpu.nvidia import nvml
 from supervise.model.capture import Process, Role
 from supervise.model.gpus import GpuActivity, GpuView
-from supervise.observe import gpus, nvml
 from tests.gpus.driver import GPU_IS_LOST, IDLE, NO_PERMISSION, SPINNING, WORKING, StandInDriver, uuid
 
 
@@ -38,7 +39,7 @@ def said():
 def watch_on(monkeypatch, said):
     """Starts a watch and waits for its baseline. Its patience is stretched, for loaded machines."""
     monkeypatch.setattr(gpus, "FRESH_WAIT_SECONDS", 60)
-    monkeypatch.setattr("supervise.judge.gpu_history.BEFORE_THE_JOB_SECONDS", 60)
+    monkeypatch.setattr("supervise.gpu.history.BEFORE_THE_JOB_SECONDS", 60)
     watches = []
 
     def start(driver, container=False, wait=True, **environment):
@@ -205,7 +206,7 @@ def test_the_helper_dies_with_its_parent_while_blocked_in_the_driver(tmp_path, b
     driver = StandInDriver(tmp_path)
     driver.set_driver(blocks=1) if blocked_in == "start" else driver.set(0, blocks=1)
     script = (
-        "import os; from supervise.observe.nvml import NvmlHelper; helper = NvmlHelper(os.environ);"
+        "import os; from supervise.gpu.nvidia.nvml import NvmlHelper; helper = NvmlHelper(os.environ);"
         "helper.wait_for(lambda s: s.blocked_seconds or s.devices[0].blocked_seconds, 60); print(flush=True); input()"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

@@ -6,9 +6,10 @@ from click.testing import CliRunner
 
 from supervise.config import Options
 from supervise.model.topology import Topology
-from supervise.report import couriers, writer
-from supervise.report.outlets import Outlets
-from supervise.report.run_directory import RunDirectory
+from supervise.monitor import notifier
+from supervise.monitor.status import Outlets
+from supervise.rundir import writer
+from supervise.rundir.directory import RunDirectory
 from tests.report.night import write_night
 
 
@@ -41,7 +42,7 @@ def cli():
 def watchdog(tmp_path, monkeypatch):
     """Opens a real run directory with its outlets, as the watchdog does, with a quicker pulse."""
     monkeypatch.setattr(writer, "PERIOD", 0.02)
-    monkeypatch.setattr(couriers, "CLOSE_WITHIN", 60)  # a loaded machine is not a slow endpoint
+    monkeypatch.setattr(notifier, "CLOSE_WITHIN", 60)  # a loaded machine is not a slow endpoint
     with contextlib.ExitStack() as stack:
 
         def start(name="run", say=print, node=0, **given):

@@ -14,8 +14,8 @@ from supervise.model.sample import RankSample, Sample, Work
 from supervise.model.stacks import Frame, Thread
 from supervise.model.status import Point
 from supervise.model.topology import Topology
-from supervise.report import layout
-from supervise.report.run_directory import RunDirectory
+from supervise.rundir import layout
+from supervise.rundir.directory import RunDirectory
 
 START = 1_790_000_000.0
 HOUR = 3600.0

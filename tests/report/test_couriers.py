@@ -9,8 +9,8 @@ import pytest
 from supervise.errors import SuperviseError
 from supervise.model.run import Attempt, Run
 from supervise.model.verdict import Cause, Verdict
-from supervise.report import couriers
-from supervise.report.notifier import payload_for
+from supervise.monitor import notifier
+from supervise.monitor.send import payload_for
 from tests.harness import free_port
 from tests.report.endpoint import webhook
 from tests.report.night import COMMAND
@@ -46,7 +46,7 @@ def test_chat_services_get_only_what_they_accept():
 
 
 def test_a_busy_endpoint_is_tried_again_and_a_redirect_is_a_failure(watchdog, monkeypatch):
-    monkeypatch.setattr(couriers, "RETRY_AFTER", (0, 0))
+    monkeypatch.setattr(notifier, "RETRY_AFTER", (0, 0))
     with webhook(503, 302) as (url, posts):
         _, outlets = watchdog(notify=url, say=(said := queue.Queue()).put)
         outlets.announce("incident", RUN, VERDICT)
@@ -63,8 +63,8 @@ def test_a_dead_endpoint_is_said_once_and_without_its_url(watchdog):
 
 
 def test_a_silent_endpoint_and_a_stuck_hook_hold_up_nothing_and_are_ended(watchdog, tmp_path, monkeypatch):
-    monkeypatch.setattr(couriers, "CLOSE_WITHIN", 0)
-    monkeypatch.setattr(couriers, "_KEEP_ORDER_FOR", 0)
+    monkeypatch.setattr(notifier, "CLOSE_WITHIN", 0)
+    monkeypatch.setattr(notifier, "_KEEP_ORDER_FOR", 0)
     os.mkfifo(fifo := tmp_path / "pids")
     with webhook(None, None) as (url, posts), open(os.open(fifo, os.O_RDWR)) as pids:
         hook = f"echo $$ > {shlex.quote(str(fifo))}; exec sleep 300"
@@ -79,7 +79,7 @@ def test_a_silent_endpoint_and_a_stuck_hook_hold_up_nothing_and_are_ended(watchd
 
 
 def test_the_hook_gets_every_event_in_order_with_the_evidence_on_disk(watchdog, tmp_path, monkeypatch):
-    monkeypatch.setattr(couriers, "_KEEP_ORDER_FOR", 60)
+    monkeypatch.setattr(notifier, "_KEEP_ORDER_FOR", 60)
     monkeypatch.chdir(tmp_path)
     hook = (
         'cat >> events; [ $SUPERVISE_EVENT != incident ] || cp "$SUPERVISE_RUN_DIR/incident-1/verdict.json" .; exit 3'

@@ -1,7 +1,7 @@
 import gc
 
 from supervise.parse.masking import learn_secrets
-from supervise.report.events import event_renderer
+from supervise.rundir.events import event_renderer
 
 
 def test_masking_and_rendering_leave_nothing_for_the_cycle_collector():

@@ -18,8 +18,9 @@ from supervise.model.gpus import GpuReading
 from supervise.model.run import Attempt, Incident, Run
 from supervise.model.sample import Look, RankSample, Sample, Work
 from supervise.model.verdict import Cause
-from supervise.report import claim, layout, requests
-from supervise.report.roster import read_roster, render_roster
+from supervise.monitor import requests
+from supervise.report.status import read_roster, render_roster
+from supervise.rundir import layout, lock
 from tests.harness import free_port
 from tests.report.endpoint import get
 
@@ -43,7 +44,7 @@ def stall(directory, outlets, ranks=3, action=Action.DUMP):
     for now, decided in ((10.0, Action.WATCH), (50.0, action)):
         decision = Decision(decided, "no progress \x1b[2J", now - 10, stop_in=260)
         outlets.publish(RUN, Sample(now, 1, ranks=rows, gpus=gpus, step=7), decision)
-    while not (status := claim.read_status(directory.path)) or not status.stalled_for:
+    while not (status := lock.read_status(directory.path)) or not status.stalled_for:
         assert directory.writer.flush(60)
     assert directory.writer.flush(60)
 
@@ -77,14 +78,14 @@ def test_a_screen_too_small_for_all_ranks_keeps_the_odd_one(watchdog):
 def test_from_another_machine_a_fresh_status_means_alive_and_a_stale_one_killed(watchdog, cli, monkeypatch):
     directory, outlets = watchdog()
     stall(directory, outlets)
-    monkeypatch.setattr(claim, "_machine", lambda: "a login node")
+    monkeypatch.setattr(lock, "_machine", lambda: "a login node")
     assert json.loads(cli("status", "--json", directory.path))["live"]
     cli("snooze", "5m", directory.path)
     assert outlets.snoozed
 
     directory.writer.stop_repeating()
     assert directory.writer.flush(60)
-    stale = msgspec.structs.replace(claim.read_status(directory.path), written=time.time() - 600)
+    stale = msgspec.structs.replace(lock.read_status(directory.path), written=time.time() - 600)
     (directory.path / layout.STATUS).write_bytes(msgspec.json.encode(stale))
     assert cli("status", "--watch", directory.path).startswith("INTERRUPTED")
     with pytest.raises(SuperviseError, match="No supervisor is running"):

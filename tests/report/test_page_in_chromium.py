@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from supervise.report.page import write_run_page
-from supervise.report.story import read_story
+from supervise.report.summary import read_story
 from tests.report.night import write_night
 
 pytestmark = pytest.mark.platform

@@ -19,8 +19,8 @@ from supervise.model.capture import Capture, LogText, Trigger
 from supervise.model.run import Attempt, Run
 from supervise.model.verdict import Cause, Verdict
 from supervise.parse.masking import learn_secrets
-from supervise.report import claim, files, layout, writer
-from supervise.report.journal import read_journal
+from supervise.rundir import files, layout, lock, writer
+from supervise.rundir.journal import read_journal
 from tests.report.night import COMMAND, hung_captures, open_directory, training_sample
 
 VERDICT = Verdict(cause=Cause.UNKNOWN, summary="It stopped.")
@@ -60,7 +60,7 @@ def test_it_keeps_everything_privately_and_masked(tmp_path):
 
 
 def test_a_secret_is_masked_in_a_log_even_when_it_comes_in_two_pieces(tmp_path, monkeypatch):
-    monkeypatch.setattr("supervise.report.logs._HOLD_SECONDS", 600)
+    monkeypatch.setattr("supervise.rundir.logs._HOLD_SECONDS", 600)
     learn_secrets({"STORAGE_TOKEN": "plainlookingvalue"})
     directory = open_directory(tmp_path)
     for piece in (b"got plainlook", b"ingvalue\nhf_abcdefghij", b"0123456789xyz, and a plain"):
@@ -100,9 +100,9 @@ def test_one_supervisor_at_a_time(tmp_path, monkeypatch, has_flock):
     first = open_directory(tmp_path)
     with pytest.raises(SuperviseError, match=f"in use by another supervisor .pid {os.getpid()}"):
         open_directory(tmp_path)
-    assert claim.is_held(tmp_path)
+    assert lock.is_held(tmp_path)
     first.close()
-    assert not claim.is_held(tmp_path)
+    assert not lock.is_held(tmp_path)
     open_directory(tmp_path).close()
 
 
@@ -111,12 +111,12 @@ def test_a_holder_on_another_machine_counts_only_while_it_writes(watchdog, monke
     assert directory.writer.flush(60)
     directory.writer.stop_repeating()
     assert directory.writer.flush(60)
-    monkeypatch.setattr(claim, "_machine", lambda: "another machine")
+    monkeypatch.setattr(lock, "_machine", lambda: "another machine")
     with monkeypatch.context() as patch, pytest.raises(SuperviseError, match="in use"):
         status = directory.path / layout.STATUS
-        patch.setattr(claim.time, "sleep", lambda _: status.write_text('{"written": 1}'))
+        patch.setattr(lock.time, "sleep", lambda _: status.write_text('{"written": 1}'))
         open_directory(directory.path)
-    monkeypatch.setattr(claim.time, "sleep", lambda _: None)
+    monkeypatch.setattr(lock.time, "sleep", lambda _: None)
     open_directory(directory.path).close()  # its lock is still there, as a lost node's is on NFS
 
 
@@ -196,8 +196,8 @@ import resource, sys
 from supervise.config import Options
 from supervise.model.run import Run
 from supervise.model.topology import Topology
-from supervise.report.outlets import Outlets
-from supervise.report.run_directory import RunDirectory
+from supervise.monitor.status import Outlets
+from supervise.rundir.directory import RunDirectory
 directory = RunDirectory(Options(run_dir={str(tmp_path)!r}), Topology(), print)
 directory.save_run(Run(command=("whole",)))
 assert "structlog" not in sys.modules

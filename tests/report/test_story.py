@@ -15,7 +15,7 @@ from supervise.model.verdict import Cause, Citation, StackGroup, Verdict
 from supervise.report import bundle
 from supervise.report.costs import count_costs, find_recurrences
 from supervise.report.figures import MOST_GROUPS, excerpts, rank_grid, stack_tree
-from supervise.report.stored import find_run
+from supervise.rundir.reader import find_run
 from tests.report.night import open_directory, training_sample, write_night
 
 HOSTILE = "<script>alert(1)</script> \x1b[2J [bold]``` @everyone | ![x](y)"

@@ -7,9 +7,9 @@ import sys
 
 import pytest
 
-from supervise.runtime.doctor import collectives, fixes, machine
-from supervise.runtime.doctor.check import Place, Status, find_place
-from supervise.runtime.doctor.collectives import Result
+from supervise.doctor import collectives, fixes, machine
+from supervise.doctor.check import Place, Status, find_place
+from supervise.doctor.collectives import Result
 from tests.gpus.driver import GPU_IS_LOST, StandInDriver
 
 # Like a board whose two halves cannot reach each other: groups of more than two hang, unless peer-to-peer is off.

@@ -3,8 +3,9 @@
 import os
 import re
 
-from supervise.checkpoints import files, pickles, reading
+from supervise.checkpoints import files, reading
 from supervise.checkpoints.contents import Contents, Finding, Folder, Format, State, count_files, find_damage
+from supervise.parse import pickles
 
 _METADATA = r"(?:__\d+)?\.metadata"
 

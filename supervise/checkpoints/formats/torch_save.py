@@ -4,8 +4,9 @@ import contextlib
 import os
 import re
 
-from supervise.checkpoints import files, names, pickles, reading
+from supervise.checkpoints import files, names, reading
 from supervise.checkpoints.contents import Contents, Finding, Format, State, find_damage
+from supervise.parse import pickles
 
 NAME, LIGHTNING = "torch.save", "lightning"
 TRAINING_STATE = "training-state"  # a model among other things

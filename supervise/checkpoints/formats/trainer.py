@@ -3,9 +3,10 @@
 import os
 import re
 
-from supervise.checkpoints import files, pickles, reading
+from supervise.checkpoints import files, reading
 from supervise.checkpoints.contents import Contents, Finding, Folder, Format, State, count_files, find_damage
 from supervise.checkpoints.formats import deepspeed, distributed, pretrained
+from supervise.parse import pickles
 
 STATE = "trainer_state.json"
 UNFINISHED = "checkpoint-is-incomplete.txt"  # there while a save on SIGTERM is under way

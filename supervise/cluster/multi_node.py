@@ -1,0 +1,254 @@
+"""The crew of a job on many nodes: a thread that carries a member's messages, and the waits around its questions."""
+
+import re
+import signal
+import threading
+import time
+from collections.abc import Callable, Mapping
+from typing import TypeVar
+
+import msgspec
+from msgspec.structs import replace
+
+from supervise.cluster.endings import name_nodes
+from supervise.cluster.follower import Follower
+from supervise.cluster.leader import Leader
+from supervise.cluster.member import POOL, Wait
+from supervise.cluster.packing import PackedCapture, Unpacker
+from supervise.cluster.signing import MAX_BODY_BYTES, deflate, inflate
+from supervise.cluster.store import NoTorch, Store, StoreDown
+from supervise.cluster.thinning import pack_within_budget
+from supervise.cluster.verdicts import filed_by_node, mark_gaps, temper, worth_keeping
+from supervise.errors import EXIT_SIGNAL_BASE
+from supervise.model.capture import Capture
+from supervise.model.decision import Decision, Ending
+from supervise.model.sample import Sample
+from supervise.model.verdict import Verdict
+from supervise.system.linux import return_free_heap
+
+Mine = TypeVar("Mine")
+Answer = TypeVar("Answer")
+
+POOL_WITHIN = 45.0  # for the slowest node's capture
+LINGER = 10.0
+LINGER_WHEN_SIGNALLED = 2.0
+RETRY_AFTER = (0.25, 0.25, 0.5, 0.5, 1.0)
+RESPAWN_AFTER = 30.0  # for a sidecar that keeps dying
+LOOK_EVERY = 0.1
+KEYS_PER_CALL = 128
+
+
+class Many:
+    def __init__(self, member: Leader | Follower, store: Store | None) -> None:
+        self._member = member
+        self._store = store
+        self._changed = threading.Condition()  # guards the member
+        self._wake = threading.Event()
+        self._interruption: Ending | None = None
+        self._closed = self._checked_address = False
+        if store:
+            threading.Thread(target=self._carry, args=(store,), name="store", daemon=True).start()
+
+    def confer(self, sample: Sample) -> tuple[Sample, Decision]:
+        with self._changed:
+            self._heed_interruption()
+            conferred = self._member.confer(_with_host(sample, self._member.node.host), time.monotonic())
+        if self._member.visits_each_tick:
+            self._wake.set()
+        return conferred
+
+    def interrupt(self, ending: Ending) -> None:
+        self._interruption = ending
+
+    def settle(
+        self,
+        topic: str,
+        mine: Mine,
+        decide: Callable[[Mapping[int, Mine]], Answer],
+        types: tuple[type[Mine], type[Answer]],
+        within: float,
+    ) -> Answer | None:
+        member = self._member
+        name = re.sub(r"-?[0-9]+", "", topic)  # attempt numbers differ once a node has been replaced
+        try:
+            if not self._ask(name, deflate(mine), within):
+                return None
+            if isinstance(member, Follower):
+                return self._read(member.answer or b"", types[1])
+            brought = {node: self._read(body, types[0]) for node, body in self._parcels(member)}
+            answer = decide({0: mine} | {node: theirs for node, theirs in brought.items() if theirs is not None})
+            return answer if self._answer(member, answer) else None
+        finally:
+            self._close_question()
+
+    def pool(
+        self, topic: str, capture: Capture, conclude: Callable[[list[Capture]], Verdict]
+    ) -> tuple[list[Capture], Verdict]:
+        member = self._member
+        capture = replace(capture, node=member.node.number)
+        try:
+            if isinstance(member, Leader):
+                return self._gather(member, capture, conclude)
+            parcel = pack_within_budget(capture, member.nnodes, member.detailed)
+            if self._ask(POOL, parcel, POOL_WITHIN) and (verdict := self._read(member.answer or b"", Verdict)):
+                return [capture], verdict
+            captures = [mark_gaps(capture, "the other nodes: node 0 did not answer", member.lost)]
+            return captures, temper(conclude(captures), captures)
+        finally:
+            self._close_question()
+
+    def close(self) -> None:
+        member = self._member
+        if self._closed:
+            return
+        with self._changed:
+            self._heed_interruption()
+            member.leave()
+            self._wake.set()
+            began = time.monotonic()
+            while not member.may_go(now := time.monotonic()):
+                if now - began > (LINGER_WHEN_SIGNALLED if member.signalled or self._interruption else LINGER):
+                    break
+                self._changed.wait(LOOK_EVERY)
+            self._closed = True
+        if self._store:
+            self._store.kill()
+        if ignored := member.seal.ignored:
+            member.say(f"messages ignored: {', '.join(f'{count} {why}' for why, count in sorted(ignored.items()))}.")
+
+    def _gather(
+        self, leader: Leader, own: Capture, conclude: Callable[[list[Capture]], Verdict]
+    ) -> tuple[list[Capture], Verdict]:
+        self._ask(POOL, b"", POOL_WITHIN)
+        unpacker, theirs = Unpacker(), {}
+        for node, body in self._parcels(leader):
+            try:
+                theirs[node] = unpacker.capture(msgspec.json.decode(inflate(body), type=PackedCapture))
+            except ValueError:
+                leader.seal.ignore("garbled", f"the capture of node {node}")
+        absent = [seat.node for seat in leader.roster.others if seat.node.number not in theirs]
+        captures = [mark_gaps(own, name_nodes(absent), leader.lost), *map(filed_by_node, theirs.values())]
+        return_free_heap()  # the rules' objects come from Python's arenas, and could not reuse it
+        verdict = temper(conclude(captures), captures) if absent else conclude(captures)
+        self._answer(leader, verdict)
+        return worth_keeping(captures, verdict), verdict
+
+    def _ask(self, name: str, body: bytes, within: float) -> bool:
+        member = self._member
+        if len(body) > MAX_BODY_BYTES:
+            member.say(f"this node's part of the {name} is over {MAX_BODY_BYTES >> 20} MiB, and is left out.")
+            body = b""
+        with self._changed:
+            member.ask(name, body, within, time.monotonic())
+            self._wake.set()
+            while not self._closed:
+                self._heed_interruption()
+                if (state := member.wait(time.monotonic())) is not Wait.PENDING:
+                    return state is Wait.READY
+                self._changed.wait(LOOK_EVERY)
+        return False
+
+    def _parcels(self, leader: Leader) -> list[tuple[int, bytes]]:
+        with self._changed:
+            return sorted((node, body) for node, body in leader.parcels.items() if body)
+
+    def _read(self, body: bytes, kind: type[Answer]) -> Answer | None:
+        try:
+            return msgspec.json.decode(inflate(body), type=kind)
+        except ValueError:
+            self._member.seal.ignore("garbled", f"a {getattr(kind, '__name__', 'value')}")
+            return None
+
+    def _answer(self, leader: Leader, answer: object) -> bool:
+        body = deflate(answer)
+        if len(body) > MAX_BODY_BYTES:
+            leader.say(f"the answer for the other nodes is over {MAX_BODY_BYTES >> 20} MiB, and is not sent.")
+            return False
+        with self._changed:
+            leader.answer(body)
+        return True
+
+    def _close_question(self) -> None:
+        with self._changed:
+            self._member.close_question(time.monotonic())
+        self._wake.set()
+
+    def _heed_interruption(self) -> None:
+        if self._interruption and self._interruption.exit_code == EXIT_SIGNAL_BASE + signal.SIGKILL:
+            # To the others a killed supervisor is a lost node, whether or not its watchdog lives to tell them.
+            self._member.cut_off = True
+        elif self._interruption:
+            self._member.end_here(self._interruption, time.monotonic())
+
+    def _carry(self, store: Store) -> None:
+        member, failures = self._member, 0
+        try:
+            while not self._closed and not member.cut_off:
+                try:
+                    self._visit(store)
+                    failures = 0
+                    self._rest()
+                except StoreDown as trouble:
+                    self._note_trouble(str(trouble))
+                    dying = not store.pid and failures >= len(RETRY_AFTER)
+                    time.sleep(RESPAWN_AFTER if dying else RETRY_AFTER[min(failures, len(RETRY_AFTER) - 1)])
+                    failures += 1
+        except NoTorch as error:
+            give_up(member, f"the store needs torch ({error})", "Install supervise beside the job's torch.")
+        except Exception as error:  # fail open: the job must not depend on this thread
+            give_up(member, f"a fault in supervise ({error!r})", "Please report it.")
+        finally:
+            store.close()
+
+    def _visit(self, store: Store) -> None:
+        member = self._member
+        store.start()
+        if isinstance(member, Leader) and not self._checked_address:
+            self._checked_address = True
+            if store.is_loopback_by_name():
+                member.say(
+                    f"{store.address} is a loopback address here, which only supervisors on this host can reach. "
+                    "For several hosts, give --coordinator this node's network address."
+                )
+        with self._changed:
+            self._heed_interruption()
+            writes, reads = member.writes(time.monotonic()), member.reads()
+        # In batches, so that a large job's digests are never all held at once.
+        for first in range(0, max(len(reads), 1), KEYS_PER_CALL):
+            values = store.exchange({} if first else writes, reads[first : first + KEYS_PER_CALL])
+            with self._changed:
+                member.trouble = ""
+                member.receive(values, time.monotonic())
+        with self._changed:
+            self._changed.notify_all()
+
+    def _rest(self) -> None:
+        member = self._member
+        time.sleep(member.pace.hurry)
+        if not member.hurried:
+            poll = member.pace.leaders_poll if isinstance(member, Leader) else member.pace.poll
+            self._wake.wait(poll - member.pace.hurry)
+        self._wake.clear()
+
+    def _note_trouble(self, why: str) -> None:
+        member = self._member
+        assert self._store
+        trouble = f"the store at {self._store.address} cannot be used ({why})"
+        with self._changed:
+            # The others cannot tell this from a node 0 that is late, and say nothing until they have waited.
+            if isinstance(member, Leader) and not member.trouble and not self._closed:
+                member.say(f"{trouble}; trying again. The job runs on.")
+            member.trouble = trouble
+
+
+def give_up(member: Leader | Follower, why: str, remedy: str) -> None:
+    member.cut_off = True
+    member.say(
+        f"cannot coordinate with the other nodes: {why}. The job runs, but no hang will be stopped "
+        f"and nothing restarted. {remedy}"
+    )
+
+
+def _with_host(sample: Sample, host: str) -> Sample:
+    ranks = tuple(rank if rank.host else replace(rank, host=host) for rank in sample.ranks)
+    return replace(sample, ranks=ranks, gpus=tuple(gpu if gpu.host else replace(gpu, host=host) for gpu in sample.gpus))

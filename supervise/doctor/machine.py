@@ -1,0 +1,137 @@
+"""Trials of the node itself: GPUs, disks, the kernel's log and nsys."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from supervise.capture.nccl import environment_warnings
+from supervise.capture.nsys import is_report
+from supervise.doctor import fixes
+from supervise.doctor.check import Check, Place, Status, last_line
+from supervise.gpu.claims import visible_devices
+from supervise.gpu.faults import find_faults
+from supervise.gpu.nvidia.nvml import LIBRARY, NvmlHelper, has_driver_library
+from supervise.model.devices import Device, Survey
+from supervise.system.deadline import call_within
+from supervise.system.helpers import find_program, run_helper
+
+GIB = 1 << 30
+DISK_SECONDS = 20.0
+DRIVER_SECONDS = 30.0
+NSYS_SECONDS = 90.0
+
+
+def check_gpus(environ: Mapping[str, str], place: Place, seen_by_torch: int) -> Iterator[Check]:
+    if not has_driver_library(environ):
+        status = Status.FAILED if seen_by_torch else Status.SKIPPED
+        yield Check("gpus", status, f"there is no {LIBRARY}, so no GPU is watched", fixes.NVML[place])
+        return
+    helper = NvmlHelper(environ)
+    try:
+        helper.wait_for(lambda survey: _is_complete(survey, environ), DRIVER_SECONDS)
+        survey = helper.latest or Survey()
+    finally:
+        helper.close()
+    if survey.unreachable and survey.devices:
+        yield Check("gpus", Status.FAILED, "; ".join(survey.unreachable), fixes.BAD_GPU[place])
+    if survey.error:
+        yield Check("gpus", Status.FAILED, f"NVML cannot be used: {survey.error}", fixes.NVML[place])
+    elif not survey.devices:
+        yield Check("gpus", Status.FAILED, "the driver does not answer", fixes.BAD_GPU[place])
+    elif not (devices := _visible(survey, environ)):
+        detail = f"CUDA_VISIBLE_DEVICES shows none of this node's {len(survey.devices)} GPU(s)"
+        yield Check("gpus", Status.WARNING, detail, "Unset it, or give it indices or UUIDs from nvidia-smi -L.")
+    else:
+        yield from (_check_gpu(device, place) for device in devices)
+
+
+def _visible(survey: Survey, environ: Mapping[str, str]) -> list[Device]:
+    uuids = visible_devices(survey.devices, environ).uuids
+    return [device for device in survey.devices if device.uuid in uuids]
+
+
+def _is_complete(survey: Survey, environ: Mapping[str, str]) -> bool:
+    return bool(survey.devices) and all(device.health for device in _visible(survey, environ))
+
+
+def _check_gpu(device: Device, place: Place) -> Check:
+    name, label = f"gpu {device.index}", f"{device.name} {device.uuid}".strip()
+    if not device.usage or not device.health:
+        return Check(name, Status.FAILED, f"{label}: the driver does not answer", fixes.BAD_GPU[place])
+    troubles = [fault.text for fault in find_faults(device, device.health, launched=0.0)]
+    if device.health.uncorrected_ecc:
+        troubles.append(f"{device.health.uncorrected_ecc} uncorrected ECC error(s) since the driver was loaded")
+    if troubles:
+        status = Status.FAILED if device.usage.lost else Status.WARNING
+        return Check(name, status, f"{label}: {'; '.join(troubles)}", fixes.BAD_GPU[place])
+    if device.usage.utilisation is None:
+        return Check(name, Status.OK, f"{label}; it reports no utilisation, so idleness and spinning are not seen")
+    return Check(name, Status.OK, f"{label}, {device.usage.utilisation}% busy")
+
+
+def check_run_directory(path: str, place: Place) -> Check:
+    """In the nearest folder that exists, so that the doctor leaves nothing behind."""
+
+    def trial() -> int:
+        folder = Path(path).absolute()
+        return _write_in(next(each for each in (folder, *folder.parents) if os.path.lexists(each)))
+
+    try:
+        free = call_within(DISK_SECONDS, trial)
+    except OSError as error:
+        detail = f"{path} cannot be written: {error.strerror or error}"
+        return Check("run-directory", Status.FAILED, detail, fixes.RUN_DIRECTORY[place])
+    return _check_room("run-directory", path, free, fixes.RUN_DIRECTORY[place])
+
+
+def check_shared_memory(place: Place) -> Check:
+    try:
+        free = _write_in(Path("/dev/shm"))
+    except OSError as error:
+        detail = f"/dev/shm cannot be written, which NCCL and DataLoader workers need: {error.strerror}"
+        return Check("shared-memory", Status.FAILED, detail, fixes.SHARED_MEMORY[place])
+    return _check_room("shared-memory", "/dev/shm", free, fixes.SHARED_MEMORY[place])
+
+
+def _write_in(folder: Path) -> int:
+    """Returns the bytes that are free."""
+    with tempfile.NamedTemporaryFile(dir=folder, prefix=".supervise-doctor-", buffering=0) as file:
+        file.write(bytes(1 << 16))
+        os.fsync(file.fileno())
+    return shutil.disk_usage(folder).free
+
+
+def _check_room(name: str, path: str, free: int, fix: str) -> Check:
+    if free < GIB:
+        return Check(name, Status.WARNING, f"{path} has only {free >> 20} MiB free", fix)
+    return Check(name, Status.OK, f"{path} can be written, with {free >> 30} GiB free")
+
+
+def check_kernel_log(place: Place) -> Check:
+    try:
+        os.close(os.open("/dev/kmsg", os.O_RDONLY | os.O_NONBLOCK))
+    except OSError as error:
+        detail = f"/dev/kmsg: {error.strerror}; incidents will lack the kernel's messages"
+        return Check("kernel-log", Status.SKIPPED, detail, fixes.KERNEL_LOG[place])
+    return Check("kernel-log", Status.OK, "/dev/kmsg can be read")
+
+
+def check_nccl_settings(environ: Mapping[str, str]) -> Iterator[Check]:
+    for warning in environment_warnings(environ):
+        problem, _, fix = warning.rpartition(". ")
+        yield Check("nccl-settings", Status.WARNING, problem, fix)
+
+
+def check_nsys(environ: Mapping[str, str]) -> Check:
+    if not (nsys := find_program("nsys")):
+        return Check("nsys", Status.SKIPPED, "Nsight Systems is not on PATH")
+    with tempfile.TemporaryDirectory(prefix="supervise-doctor-") as folder:
+        report = Path(folder, "trial.nsys-rep")
+        command = [nsys, "profile", "--trace=nvtx", "--sample=none", "--cpuctxsw=none", f"--output={report}", "true"]
+        finished = run_helper(command, NSYS_SECONDS, env=environ)
+        if is_report(report):
+            return Check("nsys", Status.OK, f"{nsys} wrote a report")
+    detail = f"{nsys} wrote no report: {last_line(finished.stderr or finished.stdout.decode(errors='replace'))}"
+    return Check("nsys", Status.FAILED, detail, "Run nsys status --environment, and give it a TMPDIR with room.")

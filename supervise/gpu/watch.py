@@ -1,0 +1,164 @@
+"""The job's GPUs, tick by tick, from the NVML helper's surveys."""
+
+import socket
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+
+from supervise.gpu.claims import Claim, claim_devices, visible_devices
+from supervise.gpu.faults import find_faults, weigh_fault
+from supervise.gpu.history import GpuHistory, begin_history, extend_history, memory_left_behind
+from supervise.gpu.nvidia.nvml import NvmlHelper, has_driver_library
+from supervise.model.capture import Process, Role
+from supervise.model.devices import Device, Survey, Usage
+from supervise.model.gpus import GpuActivity, GpuFault, GpuReading, GpuView
+from supervise.system.pid_namespace import in_host_pid_namespace
+
+STALE_SECONDS = 6.0
+BLOCKED_SECONDS = 3.0  # a healthy driver can take a moment, while a process starts or ends
+SLOW_START_SECONDS = 30.0  # without persistence mode, starting NVML wakes each GPU in turn
+FRESH_WAIT_SECONDS = 2.0
+
+
+class GpuWatch:
+    def __init__(self, environ: Mapping[str, str], say: Callable[[str], None]) -> None:
+        self._environ, self._say = environ, say
+        self._helper = NvmlHelper(environ) if has_driver_library(environ) else None
+        self._host = socket.gethostname()
+        self._pids_are_ours = in_host_pid_namespace()
+        self._said: set[str] = set()
+        self._lock = threading.Lock()  # captures read from threads of their own
+        self.begin_attempt()
+
+    def begin_attempt(self) -> None:
+        """The next reading is the baseline. It comes long before a rank can reach a GPU, so nothing waits for it."""
+        self._launched = self._helper.ask() if self._helper else 0.0
+        self._histories: dict[str, GpuHistory] = {}
+        self._worked_before: dict[str, dict[GpuFault, float]] = {}
+        self._ranks: dict[int, Process] = {}  # kept when they die: a crash is judged after that
+        self._stopped: float | None = None
+
+    def read(self, processes: Sequence[Process]) -> GpuView:
+        if not self._helper or not (survey := self._helper.latest):
+            return GpuView()
+        if survey.error:
+            self._say_once(f"GPUs are not watched: NVML cannot be used ({survey.error}).")
+        with self._lock:
+            claims = self._follow(survey, processes)
+            ours = [device for device in survey.devices if device.uuid in claims]
+            readings = tuple(self._reading(device, claims[device.uuid]) for device in ours)
+        blocked = max(
+            (device.blocked_seconds for device in ours if device.blocked_seconds >= BLOCKED_SECONDS), default=0
+        )
+        if survey.blocked_seconds >= SLOW_START_SECONDS:
+            blocked = survey.blocked_seconds
+        if blocked:
+            self._say_once("The GPU driver does not answer; GPU readings are unknown until it does.")
+        return GpuView(readings, round(blocked, 1))
+
+    def read_fresh(self, processes: Sequence[Process]) -> GpuView:
+        """For a capture: the Xid behind a crash is younger than the last tick. Waits two seconds at most."""
+        if self._helper:
+            asked = self._helper.ask()
+            self._helper.wait_for(lambda survey: _is_read_since(survey, asked), FRESH_WAIT_SECONDS)
+        return self.read(processes)
+
+    @property
+    def pids(self) -> set[int]:
+        """The job's processes that the driver has listed on a GPU."""
+        return {pid for history in self._histories.values() for pid in history.own_pids}
+
+    def describe(self) -> str:
+        if not self._helper:
+            return "no GPU driver"
+        survey = self._helper.latest
+        if survey and survey.error:
+            return f"no GPU readings ({survey.error})"
+        if not survey or not survey.devices:
+            return "GPUs through NVML"
+        visible = visible_devices(survey.devices, self._environ).uuids
+        names = Counter(device.name or "GPU" for device in survey.devices if device.uuid in visible)
+        return ", ".join(f"{count} x {name}" for name, count in names.items()) or "no visible GPU"
+
+    def unreleased(self) -> list[str] | None:
+        """After a stop: what the job still holds, or None until a reading from after the stop has come."""
+        if not self._helper or not (survey := self._helper.latest):
+            return []
+        if self._stopped is None:
+            self._stopped = self._helper.ask()
+        with self._lock:
+            claims = self._follow(survey, ())
+        ours = [
+            (device, history)
+            for device in survey.devices
+            if (history := self._histories.get(device.uuid)) and claims.get(device.uuid, Claim(sure=False)).sure
+        ]
+        current = [(device, history) for device, history in ours if history.last.time >= self._stopped]
+        if len(current) < len(ours) and time.monotonic() - self._stopped < FRESH_WAIT_SECONDS:
+            return None
+        return [
+            f"{left >> 20} MiB on GPU {device.index} ({device.uuid}) of {self._host}"
+            for device, history in current
+            if (left := memory_left_behind(history))
+        ]
+
+    def close(self) -> None:
+        helper, self._helper = self._helper, None
+        if helper:
+            helper.close()
+
+    def _follow(self, survey: Survey, processes: Sequence[Process]) -> dict[str, Claim]:
+        self._ranks |= {each.rank: each for each in processes if each.role is Role.RANK and each.rank is not None}
+        for device in survey.devices:
+            if device.usage and device.usage.time >= self._launched:
+                history = self._histories.get(device.uuid) or begin_history(device.usage, self._launched)
+                own = {
+                    process.pid: process.rank
+                    for process in processes
+                    if process.pid in device.usage.processes and self._could_be_on(process, device, survey)
+                }
+                self._histories[device.uuid] = extend_history(history, device, device.usage, own)
+        ranks = list(self._ranks.values())
+        return claim_devices(survey.devices, self._histories, ranks, self._environ, self._pids_are_ours)
+
+    def _could_be_on(self, process: Process, device: Device, survey: Survey) -> bool:
+        """In a container a pid of the host can equal one of ours by chance."""
+        if self._pids_are_ours:
+            return True
+        return process.rank is not None and device.uuid in visible_devices(survey.devices, process.environment).uuids
+
+    def _reading(self, device: Device, claim: Claim) -> GpuReading:
+        history = self._histories.get(device.uuid)
+        current = history if history and time.monotonic() - history.last.time < STALE_SECONDS else None
+        usage = current.last if current else Usage(0.0)
+        worked = history.worked if history else 0.0
+        faults = list(find_faults(device, history.first_health if history else None, self._launched))
+        seen = self._worked_before.get(device.uuid, {})
+        seen = self._worked_before[device.uuid] = {fault: seen.get(fault, worked) for fault in faults}
+        return GpuReading(
+            uuid=device.uuid,
+            index=device.index,
+            activity=current.activity if current else GpuActivity.UNKNOWN,
+            been_busy=bool(history and history.been_busy),
+            utilisation=usage.utilisation,
+            memory_utilisation=usage.memory_utilisation,
+            watts=usage.watts and round(usage.watts, 1),
+            memory_used=usage.memory_used,
+            ranks=claim.ranks,
+            faults=tuple(weigh_fault(fault, claim.sure, worked, seen) for fault in faults),
+            host=self._host,
+            bus_id=device.bus_id,
+        )
+
+    def _say_once(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            self._say(message)
+
+
+def _is_read_since(survey: Survey, asked: float) -> bool:
+    return bool(survey.devices) and all(
+        device.blocked_seconds >= BLOCKED_SECONDS or (device.health and device.health.time >= asked)
+        for device in survey.devices
+    )

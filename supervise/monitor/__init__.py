@@ -1,0 +1,1 @@
+"""How the outside follows a live run and speaks to it: status, requests, metrics and notifications."""

@@ -1,0 +1,182 @@
+"""Carries events to --notify and --on-event, each in a process of its own that nothing waits for."""
+
+import contextlib
+import functools
+import importlib.util
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+import urllib.parse
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from supervise.config import Options
+from supervise.errors import SuperviseError
+from supervise.model.run import Run
+from supervise.model.verdict import Verdict
+from supervise.monitor.messages import describe_event
+from supervise.parse.masking import without_mentions
+from supervise.rundir.directory import RunDirectory
+
+DELIVER_WITHIN = 60.0
+CLOSE_WITHIN = 5.0
+RETRY_AFTER = (2.0, 10.0, 60.0)
+MOST_IN_FLIGHT = 16
+_KEEP_ORDER_FOR = 2.0
+_TRY_AGAIN = 75
+_NOTIFIED = ("incident", "gave-up")
+# Our own sys.path: a file in the job's folder must not stand in for a module.
+_NOTIFIER = "import sys; sys.path[:] = sys.argv[1:]; from supervise.monitor.send import main; main()"
+
+
+class Lane:
+    """Deliveries go in order while they are quick. A slow one is overtaken."""
+
+    def __init__(self, name: str, say: Callable[[str], None]) -> None:
+        self.closing = threading.Event()
+        self._name = name
+        self._say = say
+        self._threads: list[threading.Thread] = []
+        self._running: set[subprocess.Popen[bytes]] = set()
+        self._said: set[str] = set()
+        self._ended = False
+
+    def start(self, delivery: Callable[[], str | None]) -> None:
+        self._threads = [thread for thread in self._threads if thread.is_alive()]
+        if len(self._threads) >= MOST_IN_FLIGHT:
+            self._complain(f"{MOST_IN_FLIGHT} events are still on their way, so more are dropped")
+            return
+        thread = threading.Thread(target=self._deliver, args=(delivery, self._threads[-1:]), daemon=True)
+        try:
+            thread.start()
+        except RuntimeError as error:
+            self._complain(str(error))
+        else:
+            self._threads.append(thread)
+
+    def run(self, command: list[str], stdin: bytes, listen: bool, **variables: str) -> tuple[int | None, str]:
+        """The exit code, or None if it overran, and its output."""
+        if self._ended:
+            return None, ""
+        process = subprocess.Popen(
+            command,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE if listen else subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            env={**os.environ, **variables},
+            start_new_session=True,
+        )
+        self._running.add(process)
+        try:
+            output, _ = process.communicate(stdin, DELIVER_WITHIN)
+        except subprocess.TimeoutExpired:
+            _end(process)
+            return None, ""
+        finally:
+            self._running.discard(process)
+        return process.returncode, (output or b"").decode(errors="replace").strip()
+
+    def close(self, deadline: float) -> None:
+        for thread in self._threads:
+            thread.join(max(deadline - time.monotonic(), 0))
+        if any(thread.is_alive() for thread in self._threads):
+            self._complain(f"it had not finished {CLOSE_WITHIN:.0f}s after the run, and was ended")
+        self._ended = True
+        for process in list(self._running):
+            _end(process)
+
+    def _deliver(self, delivery: Callable[[], str | None], before: list[threading.Thread]) -> None:
+        for thread in before:
+            thread.join(_KEEP_ORDER_FOR)
+        try:
+            problem = delivery()
+        except Exception as error:  # fail open
+            problem = f"{type(error).__name__}: {error}"
+        if problem:
+            self._complain(problem)
+
+    def _complain(self, problem: str) -> None:
+        if problem not in self._said and not self._ended:
+            self._said.add(problem)
+            self._say(f"{self._name} failed: {problem}.")
+
+
+class Couriers:
+    """Only node 0 speaks for the job."""
+
+    def __init__(self, options: Options, directory: RunDirectory, say: Callable[[str], None]) -> None:
+        self._url = options.notify
+        self._hook = options.on_event
+        self._directory = directory
+        self._messages = Lane("--notify", say)
+        self._hooks = Lane("--on-event", say)
+        if self._url and not _is_web(self._url) and not importlib.util.find_spec("apprise"):
+            raise SuperviseError(
+                "--notify takes only http and https URLs without apprise.",
+                "Run pip install 'supervise-train[notify]'.",
+            )
+
+    def send(self, kind: str, run: Run, verdict: Verdict | None, folder: Path | None, reason: str) -> None:
+        directory = self._directory
+        if directory.node:
+            return
+        event = functools.partial(describe_event, kind, run, verdict, folder, reason, directory.path)
+        if self._url and kind in _NOTIFIED:
+            self._messages.start(lambda: self._notify(without_mentions(event())))
+        elif self._url and kind == "started" and not _is_web(self._url):
+            self._messages.start(lambda: self._notify(None))  # better to hear of a bad URL now than at the incident
+        if self._hook:
+            self._hooks.start(lambda: self._run_hook(event()))
+
+    def close(self) -> None:
+        deadline = time.monotonic() + CLOSE_WITHIN
+        self._messages.closing.set()
+        self._messages.close(deadline)
+        self._hooks.close(deadline)
+
+    def _notify(self, event: dict[str, Any] | None) -> str | None:
+        order = msgspec.json.encode({"url": self._url, "event": event})
+        for pause in (*RETRY_AFTER, None):
+            last = pause is None or self._messages.closing.is_set()
+            code, problem = self._messages.run([sys.executable, "-c", _NOTIFIER, *sys.path], order, listen=True)
+            if code != _TRY_AGAIN or last:
+                break
+            self._messages.closing.wait(pause)
+        return None if code == 0 else problem or "it gave no answer"
+
+    def _run_hook(self, event: dict[str, Any]) -> str | None:
+        if event["event"] != "started":
+            self._directory.writer.flush(_KEEP_ORDER_FOR)  # so that the hook finds the files that it is told of
+        code, _ = self._hooks.run(
+            ["/bin/sh", "-c", self._hook or ""],
+            msgspec.json.encode(event) + b"\n",
+            listen=False,
+            SUPERVISE_EVENT=event["event"],
+            SUPERVISE_RUN_DIR=str(self._directory.path),
+        )
+        if code is None:
+            return f"it ran for over {DELIVER_WITHIN:.0f}s, and was ended"
+        return {0: None, 127: "its command was not found"}.get(code, f"it exited with code {code}")
+
+
+def _is_web(url: str) -> bool:
+    if not url.lower().startswith(("http://", "https://")):
+        return False
+    with contextlib.suppress(ValueError):
+        parts = urllib.parse.urlsplit(url)
+        if parts.hostname and parts.port != 0:
+            return True
+    raise SuperviseError("The --notify URL has no valid host and port.", "Give one like https://example.com/hook.")
+
+
+def _end(process: "subprocess.Popen[bytes]") -> None:
+    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+        if process.poll() is None:
+            os.killpg(process.pid, signal.SIGKILL)
+            process.wait(1)

@@ -1,0 +1,90 @@
+"""Requests to a live supervisor: empty files in a private folder, so that they also work from a login node."""
+
+import os
+import re
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from supervise.errors import SuperviseError
+from supervise.rundir import files, layout
+from supervise.rundir.lock import is_held
+from supervise.rundir.reader import find_run, other_live_runs
+
+ANSWER_WITHIN = 20.0
+DUMP_WITHIN = 180.0
+_NAME = re.compile(r"[0-9]{1,20}-[0-9]{1,10}-(snooze|dump)-([0-9]{1,12})")
+
+
+def find_live_run(given: str | None) -> Path:
+    """Never guesses between two jobs: the one that was meant would be stopped."""
+    root = find_run(given, live_first=True)
+    if not is_held(root):
+        raise SuperviseError(f"No supervisor is running in {root}.", "supervise report tells how the run ended.")
+    named = (
+        Path(given or os.environ.get("SUPERVISE_RUN_DIR") or ".").expanduser().resolve().is_relative_to(root.resolve())
+    )
+    if not named and (others := other_live_runs(root)):
+        raise SuperviseError(f"Several jobs are running: {', '.join(map(str, (root, *others)))}.", "Name one of them.")
+    return root
+
+
+def request_dump(root: Path) -> Path:
+    """The new folder, once it is whole. A job that fails meanwhile gives an incident instead."""
+
+    def whole() -> set[Path]:
+        folders = (folder for kind in ("dump", "incident") for folder in layout.numbered(root, kind).values())
+        return {folder for folder in folders if (folder / layout.VERDICT).exists()}
+
+    before = whole()
+    send_request(root, "dump")
+    deadline = time.monotonic() + DUMP_WITHIN
+    while True:
+        waiting = time.monotonic() < deadline and is_held(root)
+        if new := whole() - before:
+            return max(new)
+        if not waiting:
+            raise SuperviseError(f"No dump appeared in {root}.", "The job may have ended; see supervise status.")
+        time.sleep(0.2)
+
+
+def send_request(root: Path, kind: str, seconds: float = 0) -> None:
+    """Returns once the supervisor has taken it. One that is not taken is withdrawn, so that it cannot act later."""
+    request = root / layout.REQUESTS / f"{time.time_ns()}-{os.getpid()}-{kind}-{round(seconds * 1000)}"
+    try:
+        if os.geteuid() not in (0, (root / layout.LOCK).stat().st_uid):
+            raise PermissionError
+        os.close(files.open_private(request, os.O_WRONLY | os.O_EXCL))
+    except PermissionError:
+        raise SuperviseError(f"The job in {root} is another user's.", f"Only its owner can ask for a {kind}.") from None
+    except OSError as error:
+        raise SuperviseError(
+            f"The request cannot be written to {request.parent}: {error.strerror}.", "Mend that and ask again."
+        ) from None
+    try:
+        deadline = time.monotonic() + ANSWER_WITHIN
+        while request.name in os.listdir(request.parent):  # listing goes past NFS's cache, where stat does not
+            if time.monotonic() > deadline:
+                raise SuperviseError(
+                    f"The supervisor of {root} did not take the {kind} in {ANSWER_WITHIN:.0f}s.",
+                    "See supervise status; it may be suspended, or cut off from this filesystem.",
+                )
+            time.sleep(0.05)
+    finally:
+        request.unlink(missing_ok=True)
+
+
+def take_requests(root: Path) -> Iterator[tuple[str, float]]:
+    """Each is removed, which is the answer, after the caller has acted on it."""
+    folder = root / layout.REQUESTS
+    try:
+        names = os.listdir(folder)
+    except FileNotFoundError:
+        folder.mkdir(0o700)
+        return
+    for name in sorted(names):
+        found = _NAME.fullmatch(name)
+        # The lock's owner is us as this filesystem names us, which may squash or map users.
+        if found and (folder / name).lstat().st_uid in (0, os.geteuid(), (root / layout.LOCK).stat().st_uid):
+            yield found[1], int(found[2]) / 1000
+            (folder / name).unlink(missing_ok=True)

@@ -1,0 +1,132 @@
+"""Replays a run's journal, and tells the result."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from supervise.errors import SuperviseError
+from supervise.judge.replay import Replay, Stall, replay
+from supervise.model.durations import format_duration as spell
+from supervise.model.policy import Policy
+from supervise.model.run import Run
+from supervise.model.sample import Sample
+from supervise.parse.masking import mask_data, printable
+from supervise.report.wording import clock, count
+from supervise.rundir import layout
+from supervise.rundir.journal import read_journal
+from supervise.rundir.reader import read_record
+
+MOST_STALLS = 20
+_LATE_START = 120.0
+_OUTCOMES = {
+    "recovered": "then the job went on by itself",
+    "finished": "then the job finished",
+    "hung": "then it was stopped as hung, and the record ends",
+    "ranks-replaced": "then its launcher replaced the ranks",
+    "crashed": "then the job crashed",
+    "open": "then the record ends",
+}
+
+
+class Hindsight(msgspec.Struct, frozen=True):
+    recorded: Policy
+    tried: Policy
+    result: Replay
+    caveats: tuple[str, ...]
+
+
+def replay_run(root: Path, changes: Mapping[str, Any]) -> Hindsight:
+    """Limits that are not among `changes` stay as they were recorded."""
+    run = read_record(root / layout.RUN, Run) or Run(command=())
+    policies: dict[Policy, Policy] = {}
+
+    def samples() -> Iterator[tuple[float, Sample, Policy]]:
+        for header, sample in read_journal(root):
+            if header.policy not in policies:
+                policies[header.policy] = replace(header.policy, **changes, stop_on_hang=True)
+            yield header.clock + sample.time, sample, policies[header.policy]
+
+    result = replay(samples(), {attempt.number: attempt.ending.kind for attempt in run.attempts if attempt.ending})
+    if not policies:
+        raise SuperviseError(f"{root} has no journal to replay.", "A run's first samples are written within 30s.")
+    caveats = list(_caveats(result, run))
+    if len(policies) > 1:
+        caveats.append("The run's limits changed between attempts; the latest are shown.")
+    return Hindsight(*list(policies.items())[-1], result, tuple(caveats))
+
+
+def hindsight_json(hindsight: Hindsight) -> bytes:
+    limits = {name: msgspec.structs.asdict(getattr(hindsight, name)) for name in ("recorded", "tried")}
+    fields = {"schema": layout.SCHEMA, **limits, **msgspec.to_builtins(hindsight.result), "caveats": hindsight.caveats}
+    return msgspec.json.format(msgspec.json.encode(mask_data(fields)))
+
+
+def render_hindsight(hindsight: Hindsight) -> str:
+    result = hindsight.result
+    span = spell((result.last or 0) - (result.first or 0))
+    lines = [
+        _conclusion(result),
+        f"  Journal   {count(result.samples, 'sample')} over {span}, from {clock(result.first or 0)}",
+        f"  Recorded  {_flags(hindsight.recorded)}",
+        f"  Tried     {_flags(hindsight.tried)}",
+    ]
+    weightiest = sorted(result.stalls, key=lambda stall: (stall.stop_after is None, -stall.seconds))[:MOST_STALLS]
+    for stall in sorted(weightiest, key=lambda stall: stall.began):
+        lines += ["", *_tell_stall(stall)]
+    if len(result.stalls) > MOST_STALLS:
+        lines += ["", f"--json has {count(len(result.stalls) - MOST_STALLS, 'stall')} more."]
+    lines += [
+        "",
+        "The longest that the job came out of by itself; set each limit well above its figure:",
+        f"  {spell(result.longest_quiet):>7}  with no sign of life (--timeout)",
+        f"  {spell(result.longest_stall):>7}  with no progress (--busy-timeout, --dump-after)",
+        f"  {spell(result.longest_startup_quiet):>7}  with no sign of life during start-up (--startup-timeout)",
+    ]
+    lines += ["", *hindsight.caveats] if hindsight.caveats else []
+    return printable("\n".join(mask_data(lines)))
+
+
+def _conclusion(result: Replay) -> str:
+    others = [action.action for action in result.actions]
+    rest = f"{count(others.count('dump'), 'dump')}, {count(others.count('warn'), 'warning')}"
+    if not result.stops:
+        return f"These limits would not have stopped the job in the time recorded ({rest})."
+    wrong = f", {result.wrong_stops} of them WRONGLY: it was healthy" if result.wrong_stops else ""
+    wrong = ", WRONGLY: it was healthy" if result.wrong_stops == result.stops else wrong
+    return f"These limits would have stopped the job {count(result.stops, 'time')}{wrong} ({rest})."
+
+
+def _tell_stall(stall: Stall) -> Iterator[str]:
+    place = " during start-up" if stall.starting else "" if stall.step is None else f" at step {stall.step}"
+    outcome = _OUTCOMES.get(stall.outcome, "then the attempt was ended from outside")
+    yield f"{clock(stall.began)}  attempt {stall.attempt}{place}: no progress for {spell(stall.seconds)}, {outcome}."
+    if stall.dump_after is not None:
+        yield f"  dump after {spell(stall.dump_after)}"
+    if stall.snoozed:
+        yield "  no stop while it was snoozed"
+    if stall.stop_after is not None:
+        yield f"  {'WRONG stop' if stall.healthy else 'stop'} after {spell(stall.stop_after)}: {stall.reason}"
+    elif not stall.healthy:
+        yield "  no stop by then"
+
+
+def _flags(policy: Policy) -> str:
+    words = [
+        f"--dump-after {spell(policy.dump_after)}",
+        f"--timeout {spell(policy.timeout) if policy.timeout else 'auto'}",
+    ]
+    words += [f"--busy-timeout {spell(policy.busy_timeout)}"] if policy.busy_timeout else []
+    words += [f"--startup-timeout {spell(policy.startup_timeout)}"]
+    return " ".join(words + ([] if policy.stop_on_hang else ["--on-hang report"]))
+
+
+def _caveats(result: Replay, run: Run) -> Iterator[str]:
+    if any(stall.stop_after is None and stall.outcome == "hung" for stall in result.stalls):
+        yield "The journal ends where the job was stopped, so what a longer wait would have brought is not known."
+    if any(not stall.looked for stall in result.stalls):
+        yield "No stacks were taken in some stalls: there a waiting rank's CPU counts as life, and no hang is proven."
+    if run.attempts and (result.first or 0) > run.attempts[0].started + _LATE_START:
+        yield "The journal does not reach back to the start of the run."

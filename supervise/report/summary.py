@@ -1,0 +1,266 @@
+"""A run, read from its directory and made ready to tell. `report --json` prints the Story as it is."""
+
+import datetime
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from supervise.diagnose.wording import sentence
+from supervise.model.decision import EndKind
+from supervise.model.durations import format_duration
+from supervise.model.run import Attempt, Incident, Run
+from supervise.model.status import Point, Status
+from supervise.model.verdict import Cause, Verdict
+from supervise.parse.masking import mask_record
+from supervise.report.costs import Costs, Recurrence, count_costs, find_recurrences, steps_lost
+from supervise.report.wording import count
+from supervise.rundir import files, layout
+from supervise.rundir.lock import is_held, read_status
+from supervise.rundir.reader import modified, read_lines, read_record
+
+_UNKNOWN = "How the run ended is not on record."
+_ENDINGS = {
+    EndKind.FINISHED: "finished",
+    EndKind.CRASHED: "crashed",
+    EndKind.HUNG: "hung",
+    EndKind.SIGNALLED: "was told to stop",
+    EndKind.REFUSED: "was refused",
+    EndKind.EXPIRING: "ran out of allocated time",
+    EndKind.NODE_LOST: "lost a node",
+}
+
+
+class Case(msgspec.Struct, frozen=True):
+    """An incident or a dump, with its verdict."""
+
+    folder: str
+    time: float
+    attempt: int | None
+    step: int | None
+    verdict: Verdict
+
+
+class Moment(msgspec.Struct, frozen=True):
+    time: float
+    kind: str  # "start", "refused", "warning", "dump", "snooze", "incident", "end"
+    text: str
+    folder: str | None = None
+
+
+class Story(msgspec.Struct, frozen=True, kw_only=True):
+    schema: int = layout.SCHEMA
+    run_dir: str
+    command: tuple[str, ...]
+    host: str
+    state: str  # as in run.json, or "interrupted": the supervisor left no word of an end
+    exit_code: int | None
+    outcome: str
+    started: float | None
+    ended: float  # or when it was last heard of
+    costs: Costs
+    attempts: tuple[Attempt, ...]
+    incidents: tuple[Case, ...]
+    dumps: tuple[Case, ...]
+    recurrences: tuple[Recurrence, ...]
+    timeline: tuple[Moment, ...]
+    gaps: tuple[str, ...]  # what the directory lacks
+
+    @property
+    def root(self) -> Path:
+        return Path(self.run_dir)
+
+    @property
+    def cases(self) -> tuple[Case, ...]:
+        """The verdicts worth telling. An early dump is one only while it may be the last word."""
+        return self.incidents or (self.dumps[-1:] if self.state != EndKind.FINISHED else ())
+
+
+def read_story(root: Path) -> Story:
+    gaps: list[str] = []
+    live = is_held(root)  # asked first: a run that ends meanwhile is then not taken for a killed one
+    stored = read_record(root / layout.RUN, Run)
+    run = stored or _rebuild_run(root, gaps)
+    status = read_status(root)
+    attempts = _with_latest(run.attempts, status)
+    state = "interrupted" if run.state == "running" and not live else run.state
+    events = list(read_lines(root / layout.EVENTS, dict[str, Any]))
+    first_steps = _first_steps(read_series(root))
+    incidents = list(_incidents(root, run.incidents, gaps))
+    dumps = _dated(list(_cases(root, "dump", ())), events)
+    timeline = [*_attempt_moments(attempts, first_steps), *_case_moments(incidents, dumps), *_event_moments(events)]
+    timeline.sort(key=lambda moment: moment.time)
+    heard = [moment.time for moment in timeline] + [status.written if status else 0.0]
+    ended = time.time() if state == "running" else attempts and attempts[-1].ended or max(heard)
+    many_hosts = len({rank.host for rank in status.ranks} if status else ()) > 1 or bool(layout.numbered(root, "node"))
+    hung = status is not None and status.phase == "hung"
+    gaps += _losses(events)
+    story = Story(
+        run_dir=str(root),
+        command=run.command,
+        host=run.host,
+        state=state,
+        exit_code=run.exit_code,
+        outcome=_outcome(state, run.exit_code, attempts, status, len(incidents)) if stored or live else _UNKNOWN,
+        started=attempts[0].started if attempts else None,
+        ended=ended,
+        costs=count_costs(attempts, first_steps, ended, broken=state == "interrupted" or hung),
+        attempts=attempts,
+        incidents=tuple(incidents),
+        dumps=tuple(dumps),
+        recurrences=tuple(find_recurrences(run.incidents or [_as_incident(case) for case in incidents], many_hosts)),
+        timeline=tuple(timeline),
+        gaps=tuple(gaps),
+    )
+    masked = mask_record(story)
+    return replace(masked, run_dir=str(root))  # the page finds the evidence by it
+
+
+def read_series(root: Path) -> list[Point]:
+    return list(read_lines(root / layout.SERIES, Point))
+
+
+def _first_steps(points: Sequence[Point]) -> dict[int, int]:
+    """A quick job is some steps in when it is first seen, so go back by what it does between two points."""
+    steps: dict[int, list[int]] = {}
+    for point in points:
+        if point.step is not None:
+            steps.setdefault(point.attempt, []).append(point.step)
+    return {attempt: seen[0] - max(seen[:2][-1] - seen[0] - 1, 0) for attempt, seen in steps.items()}
+
+
+def _rebuild_run(root: Path, gaps: list[str]) -> Run:
+    gaps.append(f"{layout.RUN} is missing or torn: attempts and incidents are told from their folders.")
+    folders = layout.numbered(root, "attempt")
+    return Run(command=(), attempts=tuple(Attempt(number, modified(folder)) for number, folder in folders.items()))
+
+
+def _with_latest(attempts: tuple[Attempt, ...], status: Status | None) -> tuple[Attempt, ...]:
+    """status.json is written more often than run.json."""
+    if not attempts or attempts[-1].ended or not status or not status.sampled or status.attempt != attempts[-1].number:
+        return attempts
+    last = attempts[-1]
+    if status.step is not None:
+        last = replace(last, last_step=status.step)
+    if last.first_progress:
+        last = replace(last, last_progress=max(status.sampled - status.stalled_for, last.first_progress))
+    return (*attempts[:-1], last)
+
+
+def _cases(root: Path, kind: str, listed: Sequence[Incident]) -> Iterator[Case]:
+    known = {incident.folder: incident for incident in listed}
+    for folder in layout.numbered(root, kind).values():
+        for path in (folder / layout.VERDICT, files.draft_of(folder / layout.VERDICT)):
+            if verdict := read_record(path, Verdict):
+                one = known.get(folder.name)
+                when, attempt, step = (one.time, one.attempt, one.step) if one else (modified(path), None, None)
+                yield Case(folder.name, when, attempt, step, verdict)
+                break
+
+
+def _dated(dumps: Sequence[Case], events: Sequence[dict[str, Any]]) -> list[Case]:
+    """By their events where there are any: a copy changes the times of files."""
+    times = {str(event.get("folder")): _time_of(event) for event in events if event.get("event") == "dump"}
+    return [replace(case, time=times.get(case.folder) or case.time) for case in dumps]
+
+
+def _time_of(event: dict[str, Any]) -> float | None:
+    try:
+        return datetime.datetime.fromisoformat(event["time"]).timestamp() + 0.001  # it was rounded down
+    except (KeyError, TypeError, ValueError):
+        return None
+
+
+def _incidents(root: Path, listed: Sequence[Incident], gaps: list[str]) -> list[Case]:
+    cases = {case.folder: case for case in _cases(root, "incident", listed)}
+    folders = layout.numbered(root, "incident").values()
+    bare = [Incident(one.name, 0, modified(one), Cause.UNKNOWN, "Its verdict was never written.") for one in folders]
+    lacking = []
+    for one in (*listed, *bare):
+        if one.folder not in cases:
+            shared = {name: getattr(one, name) for name in one.__struct_fields__ if name in Verdict.__struct_fields__}
+            cases[one.folder] = Case(one.folder, one.time, one.attempt, one.step, Verdict(**shared))
+            lacking.append(one.folder)
+    if lacking:
+        gaps.append(f"The evidence of {lacking[0] if len(lacking) == 1 else count(len(lacking), 'incident')} is gone.")
+    return sorted(cases.values(), key=lambda case: (len(case.folder), case.folder))
+
+
+def _as_incident(case: Case) -> Incident:
+    shared = {name: getattr(case.verdict, name) for name in Incident.__struct_fields__ if hasattr(case.verdict, name)}
+    return Incident(case.folder, case.attempt or 0, case.time, **shared)
+
+
+def _attempt_moments(attempts: Sequence[Attempt], first_steps: dict[int, int]) -> Iterator[Moment]:
+    for before, attempt in zip((None, *attempts), attempts, strict=False):
+        for refused in attempt.refused:
+            yield Moment(attempt.started, "refused", sentence(f"Passed over {_tail(refused.path)}: {refused.reason}"))
+        text = f"Attempt {attempt.number} started"
+        text += f" with {count(attempt.ranks, 'rank')}" if attempt.ranks else ""
+        text += f" from {_tail(attempt.checkpoint.path)}" if attempt.checkpoint else ""
+        text += "" if attempt.resumed_at is None else f", confirmed at step {attempt.resumed_at}"
+        lost = steps_lost(before, attempt, first_steps) if before else None
+        yield Moment(attempt.started, "start", text + (f". Lost {count(lost, 'step')}." if lost else "."))
+        if attempt.ending and attempt.ended:
+            text = f"Attempt {attempt.number} {_ENDINGS[attempt.ending.kind]}{_at(attempt.last_step)}"
+            why = attempt.ending.reason if attempt.ending.kind is not EndKind.FINISHED else ""
+            text = text.removesuffix(_at(attempt.last_step)) if _at(attempt.last_step) in why else text
+            yield Moment(attempt.ended, "end", sentence(f"{text}: {why}" if why else text))
+
+
+def _case_moments(incidents: Sequence[Case], dumps: Sequence[Case]) -> Iterator[Moment]:
+    for kind, cases in (("incident", incidents), ("dump", dumps)):
+        for case in cases:
+            yield Moment(case.time, kind, f"{case.folder}: {case.verdict.summary}", case.folder)
+
+
+def _event_moments(events: Sequence[dict[str, Any]]) -> Iterator[Moment]:
+    for event in events:
+        if (when := _time_of(event)) is None:
+            continue
+        try:
+            if event["event"] == "warning":
+                yield Moment(when, "warning", sentence(f"Warning: {event['reason']}"))
+            elif event["event"] == "gave-up":
+                yield Moment(when, "end", sentence(f"Gave up: {event['reason']}"))
+            elif event["event"] == "request" and event["request"] == "snooze" and event["seconds"]:
+                yield Moment(when, "snooze", f"Snoozed for {format_duration(event['seconds'])}.")
+        except (KeyError, TypeError, ValueError):
+            continue
+
+
+def _losses(events: Sequence[dict[str, Any]]) -> Iterator[str]:
+    if any(event.get("event") == "dropped" for event in events):
+        yield "The disk was full or too slow for a time: logs or records have gaps."
+    if any(event.get("event") == "pruned" for event in events):
+        yield "Older logs or evidence were removed to keep the run directory within its size."
+
+
+def _outcome(state: str, code: int | None, attempts: Sequence[Attempt], status: Status | None, incidents: int) -> str:
+    last = attempts[-1] if attempts else None
+    step = _at(last.last_step if last else None)
+    history = [count(incidents, "incident")] * bool(incidents) + [count(len(attempts) - 1, "restart")] * (
+        len(attempts) > 1
+    )
+    after = f", after {' and '.join(history)}" if history else ""
+    if state == "running":
+        if status and status.phase in ("stalled", "hung"):
+            return f"The job is {status.phase}{step}: no progress for {format_duration(status.stalled_for)}."
+        return f"The job is {status.phase if status else 'running'}{step}{after}."
+    if state == "interrupted":
+        return f"The record breaks off{step}{after}: the supervisor was killed, lost its machine, or could not write."
+    what = next((words for kind, words in _ENDINGS.items() if kind.value == state), state)
+    if state != EndKind.FINISHED and len(attempts) == 1 and incidents <= 1:
+        after = ""  # the one incident is this ending
+    return f"The job {what}{step}{after}." + (f" Exit code {code}." if code else "")
+
+
+def _at(step: int | None) -> str:
+    return "" if step is None else f" at step {step}"
+
+
+def _tail(path: str) -> str:
+    return "/".join(Path(path).parts[-2:]).lstrip("/")

@@ -1,0 +1,192 @@
+"""The nodes agree on one checkpoint, and clear away what is torn, before any of them launches."""
+
+import functools
+import os
+import secrets
+import time
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, TypeVar
+
+from supervise.checkpoints.choosing import Choice, needs_everything
+from supervise.checkpoints.discovery import Candidate
+from supervise.checkpoints.judging import judge_all
+from supervise.checkpoints.lineage import Lineage
+from supervise.checkpoints.listing import find_candidates
+from supervise.checkpoints.ownership import Owner, home_of
+from supervise.checkpoints.set_aside import set_aside
+from supervise.checkpoints.survey import Listing, fingerprint, newest_of_each_series, survey
+from supervise.checkpoints.writers import find_writer, wait_for_rest
+from supervise.cluster.coordinator import Crew
+from supervise.config import Options
+from supervise.errors import EXIT_REFUSED, EXIT_RETRY_ELSEWHERE, SuperviseError
+from supervise.model.record import Record
+from supervise.system.deadline import call_within
+
+FILESYSTEM_SECONDS = 120.0
+PEER_SECONDS = FILESYSTEM_SECONDS + 30
+
+_NOT_ALL = (
+    "Not every node's supervisor answered, so no checkpoint could be chosen.",
+    "Check that all are running, with the same --coordinator and SUPERVISE_SECRET.",
+    EXIT_RETRY_ELSEWHERE,
+)
+
+_NOT_SHARED = "Wait for it or stop it: two jobs must not save in one folder."
+
+Result = TypeVar("Result")
+
+
+class Report(Record, frozen=True):
+    """What a node brings to a round."""
+
+    node: str  # a token of its own, so that it knows itself in the answer
+    disk: str = ""  # the same for nodes that see the same files
+    lineage: Lineage = Lineage()
+    listing: Listing = Listing()
+    others: Listing = Listing()  # saves whose names do not show them to be this job's
+    failure: tuple[str, str, int] | None = None
+
+
+class Answer(Record, frozen=True):
+    lineage: Lineage = Lineage()
+    readers: tuple[str, ...] = ()  # one node for each disk
+    choice: Choice | None = None  # None: read on
+    batch: str = ""
+    failure: tuple[str, str, int] | None = None
+
+
+class Agreed(NamedTuple):
+    lineage: Lineage
+    choice: Choice
+    moved: dict[str, str]  # by this node: from where to where
+    newest: list[str]  # of each series on this node's disk
+    homes: set[str]  # of every job that saves there
+    held_here: bool  # this node's disk has at least part of the chosen one
+    leads: bool  # this is node 0
+
+
+class Agreement:
+    """Four rounds: where the run saves; who sees the same files; what one node of each disk reads; the clear-up."""
+
+    def __init__(self, root: str, options: Options, crew: Crew, nnodes: int, attempt: int, owner: Owner) -> None:
+        self._owner, self._is_first = owner, attempt == 0
+        self._others: list[Candidate] = []
+        self._root, self._marker, self._crew, self._nnodes = root, options.checkpoint_marker, crew, nnodes
+        self._topic = f"checkpoint-{attempt}"
+        self._first_wait = max(options.startup_timeout, PEER_SECONDS)  # nodes start at different times
+        self._token = secrets.token_hex(6)
+        self._candidates: list[Candidate] = []
+        self._newest: list[str] = []
+        self._homes: set[str] = set()
+        self._moved: dict[str, str] = {}
+        self._present = 0  # on node 0, how many came to the first round
+
+    def reach(self, had_one: bool) -> Agreed:
+        """`had_one`: an earlier attempt went on from a checkpoint, so finding none is no fresh start."""
+        mine = Report(self._token, lineage=self._owner.lineage)
+        lineage = self._round("lineage", lambda: mine, self._merge_lineages, self._first_wait).lineage
+        self._owner = self._owner._replace(lineage=lineage)
+        readers = self._round("disks", self._look, self._pick_readers, PEER_SECONDS).readers
+        answer = self._read(self._token in readers, everything=False) if readers else Answer(choice=Choice())
+        if answer.choice is None:
+            answer = self._read(self._token in readers, everything=True)
+        choice = answer.choice or Choice()
+        if choice.refusal:
+            raise SuperviseError(f"Will not start from {self._root}: {choice.refusal[0]}", choice.refusal[1])
+        if had_one and not choice.chosen:
+            found = "".join(f" {os.path.basename(torn.path)}: {torn.reason}." for torn in choice.passed_over[:1])
+            raise SuperviseError(
+                f"{self._root} had a complete checkpoint and now has none, so the job would start from scratch.{found}",
+                "Check that it is still mounted, and keep at least two checkpoints under different names.",
+            )
+        if lineage.elsewhere and not choice.chosen:
+            raise SuperviseError(
+                f"The job saved {lineage.elsewhere}, outside {self._root}, and would start from scratch.",
+                f"Give --checkpoint-dir {os.path.dirname(lineage.elsewhere)}.",
+            )
+        if choice.chosen or choice.to_set_aside:
+            self._round("cleared", lambda: self._clear(choice, answer.batch), lambda _: Answer(), PEER_SECONDS)
+        held_here = any(choice.chosen and found.path == choice.chosen.path for found in self._candidates)
+        return Agreed(lineage, choice, self._moved, self._newest, self._homes, held_here, self._present > 0)
+
+    def _merge_lineages(self, reports: Mapping[int, Report]) -> Answer:
+        self._present = len(reports)
+        return Answer(functools.reduce(Lineage.merged, (report.lineage for _, report in sorted(reports.items()))))
+
+    def _look(self) -> Report:
+        known = self._owner.lineage.folders
+        found = find_candidates(self._root, self._marker, ["", *filter(os.path.isabs, known)])
+        self._homes = {home_of(one.path) for one in found}
+        self._candidates = [one for one in found if self._owner.may_own(one.path)]
+        self._others = [] if known else sorted(set(found) - set(self._candidates))
+        self._newest = newest_of_each_series(self._root, self._candidates)
+        if writer := find_writer(self._root, self._newest):
+            raise SuperviseError(
+                f"Process {writer.pid} is still writing {writer.path}.",
+                _NOT_SHARED,
+                EXIT_RETRY_ELSEWHERE,
+            )
+        # Other jobs' files may change between two nodes' looks.
+        disk = fingerprint(self._root, self._candidates) if self._candidates else "others" * bool(self._others)
+        return Report(self._token, disk)
+
+    def _pick_readers(self, reports: Mapping[int, Report]) -> Answer:
+        first_of_disk = {report.disk: report.node for _, report in sorted(reports.items(), reverse=True) if report.disk}
+        return Answer(readers=tuple(first_of_disk.values()))
+
+    def _read(self, reads: bool, everything: bool) -> Answer:
+        def bring() -> Report:
+            own, others = (self._candidates, self._others) if reads else ([], [])
+            return Report(
+                self._token, listing=survey(self._root, own, everything), others=survey(self._root, others, False)
+            )
+
+        def decide(reports: Mapping[int, Report]) -> Answer:
+            listings = [report.listing for _, report in sorted(reports.items())]
+            others = judge_all([report.others for _, report in sorted(reports.items())], self._marker)
+            choice = self._owner.choose(judge_all(listings, self._marker), others)
+            if not everything and needs_everything(listings, choice):
+                return Answer()
+            return Answer(choice=choice, batch=f"{time.strftime('%Y%m%d-%H%M%S')}-{self._token[:4]}")
+
+        return self._round("all" if everything else "newest", bring, decide, PEER_SECONDS)
+
+    def _clear(self, choice: Choice, batch: str) -> Report:
+        if self._is_first and (busy := wait_for_rest(self._root, choice.to_set_aside)):
+            raise SuperviseError(f"Something is still writing {busy}.", _NOT_SHARED, EXIT_RETRY_ELSEWHERE)
+        self._moved = set_aside(self._root, choice, batch)
+        return Report(self._token)
+
+    def _round(
+        self, name: str, work: Callable[[], Report], decide: Callable[[Mapping[int, Report]], Answer], within: float
+    ) -> Answer:
+        """One node's failure is every node's, so that they all exit alike."""
+
+        def decide_unless_failed(reports: Mapping[int, Report]) -> Answer:
+            for node, report in sorted(reports.items()):
+                if report.failure:
+                    problem, remedy, code = report.failure
+                    return Answer(failure=(f"On node {node}: {problem}" if node else problem, remedy, code))
+            # Without a node's shards, a whole checkpoint would look torn.
+            if len(reports) < max(self._present, self._nnodes):
+                return Answer(failure=_NOT_ALL)
+            return decide(reports)
+
+        try:
+            mine = self._on_filesystem(work)
+        except SuperviseError as error:
+            mine = Report(self._token, failure=(error.problem, error.remedy, error.exit_code))
+        answer = self._crew.settle(f"{self._topic}-{name}", mine, decide_unless_failed, (Report, Answer), within)
+        if failure := answer.failure if answer else mine.failure or _NOT_ALL:
+            raise SuperviseError(*failure)
+        return answer or Answer()
+
+    def _on_filesystem(self, work: Callable[[], Result]) -> Result:
+        try:
+            return call_within(FILESYSTEM_SECONDS, work)
+        except OSError as error:
+            if error.errno is None:
+                problem = f"{self._root} gave no answer in {FILESYSTEM_SECONDS:.0f}s."
+                raise SuperviseError(problem, "Check its filesystem, then start again.", EXIT_RETRY_ELSEWHERE) from None
+            problem = f"--checkpoint-dir cannot be used: {error.filename or self._root}: {error.strerror}."
+            raise SuperviseError(problem, "Check the path and its permissions.", EXIT_REFUSED) from None

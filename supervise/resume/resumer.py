@@ -1,0 +1,349 @@
+"""Each attempt's checkpoint: agree on it, hand it over, and see that the job goes on from it."""
+
+import contextlib
+import json
+import os
+import signal
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+import msgspec
+from msgspec.structs import replace
+
+from supervise.checkpoints import handover
+from supervise.cluster.coordinator import Crew
+from supervise.config import Options
+from supervise.errors import EXIT_REFUSED, EXIT_RETRY_ELSEWHERE, EXIT_SIGNAL_BASE, SuperviseError
+from supervise.judge.resume import Outcome, Resumption, furthest, judge_resume
+from supervise.model.capture import Process, Role
+from supervise.model.decision import Ending, EndKind
+from supervise.model.durations import format_duration
+from supervise.model.run import Attempt, Checkpoint
+from supervise.model.sample import Sighting
+from supervise.system.deadline import Pending, call_within
+
+if TYPE_CHECKING:
+    from supervise.checkpoints.choosing import Choice
+    from supervise.checkpoints.reads import ReadWatch
+    from supervise.checkpoints.writers import SaveWatch
+    from supervise.resume.saves import RunSaves
+    from supervise.resume.stages import Stages
+
+LOOK_SECONDS = 5.0
+SURVEY_SECONDS = 120.0
+_RENAME_SECONDS = 2.0  # after which a save is taken to be where it will stay
+_RELEASE_EVERY = 20.0
+
+Result = TypeVar("Result")
+
+
+class Handover(NamedTuple):
+    checkpoint: Checkpoint | None = None
+    refused: tuple[Checkpoint, ...] = ()
+    arguments: tuple[str, ...] = ()  # to append to the command
+    environment: dict[str, str] = {}
+
+
+class Resumer:
+    """Imports late whatever a start without --checkpoint-dir does not need."""
+
+    def __init__(
+        self, options: Options, command: Sequence[str], crew: Crew, say: Callable[[str], None], nnodes: int = 0
+    ) -> None:
+        handover.check_options(options, command)
+        self.checkpoint: Checkpoint | None = None  # that the job is to go on from
+        self._options, self._command, self._crew, self._say = options, command, crew, say
+        self._nnodes = nnodes or options.nnodes or 1
+        self._root = os.path.abspath(options.checkpoint_dir) if options.checkpoint_dir else ""
+        self._script = ""
+        self._saved_at = self._prepared_at = self._release_due = 0.0
+        self._leads = self._was_read = self._awaits_framework = self._had_one = False
+        self._saves_seen = self._saves_unseen = False
+        self._resumption = Resumption()
+        self._furthest: Sighting | None = None
+        self._reads: ReadWatch | None = None
+        self._stages: Stages | None = None
+        self._save_watch: SaveWatch | None = None
+        self._homes_at_launch: set[str] = set()
+        self._noted: list[tuple[float, str]] = []  # saves that the probe has told of, and when
+        self._chore: Pending[None] | None = None
+        self._saves: RunSaves | None = None
+        if self._root:
+            from supervise.resume import saves
+
+            self._saves = saves.RunSaves(self._root, options.checkpoint_marker, command, say)
+            with contextlib.suppress(TimeoutError):
+                self._script = call_within(LOOK_SECONDS, lambda: handover.read_script(command))
+
+    @property
+    def resumed_at(self) -> int | None:
+        return self._resumption.step
+
+    def describe(self) -> str | None:
+        return handover.forecast(self._options, self._command, self._script)
+
+    def open_ledger(self, run: str) -> None:
+        """On node 0, before the first attempt. `run` is the same for a supervisor that carries this run on."""
+        if saves := self._saves:
+            self._on_disk(lambda: saves.open_ledger(run))
+
+    def prepare(self, attempt: int) -> Handover:
+        """Call it only once the attempt before is gone. Raises SuperviseError rather than start unsafely."""
+        if (saves := self._saves) is None:
+            return Handover()
+        from supervise.checkpoints.hints import read_hints
+        from supervise.checkpoints.ownership import Owner, label_of
+        from supervise.resume.agreement import Agreement
+        from supervise.resume.stages import Stages
+
+        self._prepared_at, self._saves_seen = time.time(), False
+        hints = saves.hints = read_hints(self._command, self._script, self._root, os.path.abspath(os.curdir))
+        owner = Owner(saves.lineage, hints, not self._options.no_probe, bool(handover.framework_call(self._script)))
+        agreement = Agreement(self._root, self._options, self._crew, self._nnodes, attempt, owner)
+        agreed = agreement.reach(self._had_one)
+        choice, self._leads, self._awaits_framework = agreed.choice, agreed.leads, agreed.choice.awaits_framework
+        lineage = replace(agreed.lineage, began=agreed.lineage.began or self._prepared_at)
+        if choice.chosen:
+            lineage = lineage.with_save(owner.home_of(choice.chosen.path), label_of(choice.chosen.path))
+        elif not choice.awaits_framework:
+            strangers = [owner.home_of(path) for path in choice.not_ours if not owner.may_own(path)]
+            lineage = replace(lineage, strangers=(*lineage.strangers, *strangers))
+        if (given := self._path_in_command(choice)) and not lineage.declined:
+            self._say(f"the command itself says to go on from {given}, so no other checkpoint is handed over.")
+            lineage = replace(lineage, declined={lineage.folders[-1]: choice.saved_at})
+            choice = replace(choice, chosen=None, passed_over=())
+        self._on_disk(lambda: saves.update(lineage))
+        self._stages, self._had_one = Stages(saves, choice, self._say), bool(choice.chosen)
+        self._homes_at_launch = agreed.homes
+        self._tell(choice, agreed.moved, scratch=bool(attempt) and not given)
+        arguments: tuple[str, ...] = ()
+        if checkpoint := self._expect(choice):
+            if not agreed.held_here:
+                self._say(
+                    f"WARNING: this node does not have {checkpoint.path}; its ranks must get the state from others."
+                )
+            arguments = handover.resume_arguments(self._options.resume_arg, checkpoint)
+            if agreed.leads and not (owner.hooked and checkpoint.format in handover.HOOKED_FORMATS):
+                with contextlib.suppress(OSError):
+                    call_within(SURVEY_SECONDS, lambda: saves.keep(choice, agreed.newest))
+            self._watch_reads([checkpoint.path, *map(saves.absolute, agreed.newest)])
+        return Handover(checkpoint, tuple(map(self._here, choice.passed_over)), arguments, self._environment(arguments))
+
+    def _path_in_command(self, choice: "Choice") -> str | None:
+        """Unless that is our own choice, or is not there."""
+        if not choice.chosen:
+            return None
+        chosen = self._here(choice.chosen).path
+        given = self._on_disk(lambda: handover.path_in_command(self._options.resume_arg, self._command, chosen))
+        return None if given is None or os.path.realpath(given) == os.path.realpath(chosen) else given
+
+    def _on_disk(self, work: Callable[[], Result]) -> Result:
+        try:
+            return call_within(SURVEY_SECONDS, work)
+        except OSError as error:
+            problem = f"{error.filename or self._root} cannot be read: {error.strerror or error}."
+            code = EXIT_REFUSED if error.errno else EXIT_RETRY_ELSEWHERE
+            raise SuperviseError(problem, "Check its filesystem and its permissions.", code) from None
+
+    def _here(self, checkpoint: Checkpoint) -> Checkpoint:
+        return replace(checkpoint, path=os.path.normpath(os.path.join(self._root, checkpoint.path)))
+
+    def _expect(self, choice: "Choice") -> Checkpoint | None:
+        self._stop_watching_reads()
+        self.checkpoint, self._saved_at = self._here(choice.chosen) if choice.chosen else None, choice.saved_at
+        total = choice.last_step or (self._furthest.total if self._furthest else None)
+        self._resumption = Resumption(training_total=total)
+        return self.checkpoint
+
+    def _tell(self, choice: "Choice", moved: Mapping[str, str], scratch: bool) -> None:
+        for passed in choice.passed_over[:5]:
+            place = moved.get(passed.path)
+            fate = "left as it is" if passed.path not in choice.to_set_aside else "set aside"
+            state = "torn" if passed.state == "torn" else "not complete"
+            self._say(f"{passed.path} is {state} ({passed.reason}): {fate}{f' as {place}' if place else ''}.")
+        if chosen := choice.chosen:
+            step = f", step {chosen.step}" if chosen.exact else ""
+            self._say(f"going on from {self._here(chosen).path} ({chosen.format}{step}).")
+        elif choice.awaits_framework:
+            return
+        elif choice.ignored or choice.not_ours:
+            why = "not taken for one" if choice.ignored else "other jobs'"
+            listed = ", ".join((choice.ignored or choice.not_ours)[:3])
+            self._say(f"no checkpoint of this job in {self._root} ({why}: {listed}): starting from scratch.")
+        elif choice.passed_over or scratch:
+            self._say(f"no complete checkpoint in {self._root}: starting from scratch.")
+
+    def _watch_reads(self, paths: list[str]) -> None:
+        from supervise.checkpoints.reads import ReadWatch
+
+        with contextlib.suppress(TimeoutError):
+            self._reads = call_within(LOOK_SECONDS, lambda: ReadWatch(paths))
+
+    def _stop_watching_reads(self) -> None:
+        reads, self._reads = self._reads, None
+        if reads:
+            self._was_read = reads.was_read() is not False
+            reads.close()
+
+    def _environment(self, arguments: tuple[str, ...]) -> dict[str, str]:
+        """SUPERVISE_HANDOVER is for the probe alone."""
+        for_probe = {
+            "directory": self._root,
+            "arguments": arguments,
+            "gate": self._reads.gate if self._reads and self._leads else None,
+        }
+        environment = {} if self._options.no_probe else {"SUPERVISE_HANDOVER": json.dumps(for_probe)}
+        return environment | ({"SUPERVISE_CHECKPOINT": self.checkpoint.path} if self.checkpoint else {})
+
+    def answer(self, question: Mapping[str, Any]) -> dict[str, Any]:
+        """For a probe that holds its rank meanwhile. Raises SuperviseError if the job must not go on."""
+        from supervise.resume.stages import Question
+
+        saves, stages = self._saves, self._stages
+        if not saves or not stages:
+            return {}
+        if "relaunched" in question:
+            self._hear_saves(all_of_them=True)
+            found = self._on_disk(lambda: saves.choose(saves.lineage)).chosen if saves.lineage.folders else None
+            if not found:
+                return {}
+            arguments = handover.resume_arguments(self._options.resume_arg, self._here(found))
+            return {"checkpoint": self._here(found).path, "arguments": arguments}
+        self._awaits_framework = False
+        asked = msgspec.convert(question, Question)
+        (choice, stands), is_first = self._on_disk(lambda: stages.answer(asked))
+        if is_first:
+            self._had_one = bool(choice.chosen) and not stands
+            if choice.chosen and self._had_one and self._here(choice.chosen) != self.checkpoint:
+                self._tell(replace(choice, to_set_aside=()), {}, scratch=False)
+            self._expect(choice)
+        if stands:
+            return {}
+        path = self._here(choice.chosen).path if choice.chosen else None
+        return {"checkpoint": path, "saved_by_this_command": saves.has_written(choice)}
+
+    def check(
+        self, sightings: Sequence[Sighting], notes: Sequence[Mapping[str, Any]], previous: Attempt | None
+    ) -> Ending | None:
+        self._furthest = furthest(self._furthest, sightings)
+        if problem := next((note["cannot_load"] for note in notes if "cannot_load" in note), None):
+            return Ending(EndKind.REFUSED, EXIT_REFUSED, str(problem))
+        self._take_saves(notes)
+        self._hear_saves(all_of_them=False)
+        checkpoint = self.checkpoint
+        if checkpoint is None or self._resumption.outcome is not Outcome.OPEN:
+            return None
+        was_read = self._reads.was_read() if self._reads else None
+        # On the other nodes nothing need be read: rank 0 may load and broadcast.
+        known = was_read if self._leads else was_read or None
+        before = self._resumption
+        self._resumption = state = judge_resume(before, checkpoint, known, sightings, notes)
+        name = os.path.basename(checkpoint.path)
+        if state.outcome is Outcome.FROM_SCRATCH:
+            # The gate stays shut, and holds a save back until the job has been stopped.
+            problem = f"The job began from scratch although {checkpoint.path} was handed over: {state.reason}."
+            return Ending(
+                EndKind.REFUSED, EXIT_REFUSED, f"{problem} {handover.remedy(self._options, checkpoint.format)}"
+            )
+        if state.outcome is Outcome.RESUMED:
+            self._say(f"resume from {name} confirmed at step {state.step}.{self._loss(checkpoint, previous)}")
+        elif state.outcome is Outcome.UNCONFIRMED:
+            self._say(f"WARNING: cannot confirm the resume from {name}: {state.reason}. The job runs on.")
+        elif state.suspicion != before.suspicion:
+            self._say(f"WARNING: {state.suspicion}. {handover.remedy(self._options, checkpoint.format)}")
+        if state.outcome is not Outcome.OPEN:
+            self._stop_watching_reads()
+        return None
+
+    def miss_the_probe(self) -> Ending | None:
+        """The job trains, and no probe has called."""
+        if not self._awaits_framework or not handover.framework_call(self._script):
+            return None
+        reason = (
+            f"The probe is not in the job, so nothing shows which checkpoint in {self._root}, if any, is its own."
+            " Keep PYTHONPATH (write PYTHONPATH=dir:$PYTHONPATH), or give --checkpoint-dir the job's own folder."
+        )
+        return Ending(EndKind.REFUSED, EXIT_REFUSED, reason)
+
+    def _take_saves(self, notes: Sequence[Mapping[str, Any]]) -> None:
+        self._noted += [(time.monotonic(), note["saved"]) for note in notes if isinstance(note.get("saved"), str)]
+        self._saves_seen |= any("saved" in note for note in notes)
+        self._saves_unseen |= any("saved_unseen" in note for note in notes)
+
+    def _hear_saves(self, all_of_them: bool) -> None:
+        """In the background while the job runs, as the filesystem may be slow."""
+        saves, now = self._saves, time.monotonic()
+        if self._chore and all_of_them:
+            with contextlib.suppress(OSError, SuperviseError):
+                self._chore.result(SURVEY_SECONDS)
+        if not saves or (self._chore and not self._chore.done):
+            return
+        due = [path for when, path in self._noted if all_of_them or now - when >= _RENAME_SECONDS]
+        if not due and now < self._release_due:
+            return
+        self._noted, self._release_due = self._noted[len(due) :], now + _RELEASE_EVERY
+
+        # Our own reads must not pass for the job's.
+        may_read = self._reads is None or self._reads.was_read() is not False
+
+        def attend() -> None:
+            for path in due:
+                saves.note_save(path)
+            if may_read:
+                saves.release_if_superseded()
+
+        self._chore = Pending(attend)
+        if all_of_them:
+            with contextlib.suppress(OSError, SuperviseError):
+                self._chore.result(SURVEY_SECONDS)
+
+    def end_attempt(self, ending: Ending, notes: Sequence[Mapping[str, Any]], probed: bool) -> None:
+        """Once the job is gone."""
+        if (saves := self._saves) is None:
+            return
+        self._stop_watching_reads()
+        self._take_saves(notes)
+        self._hear_saves(all_of_them=True)
+
+        def settle() -> None:
+            saves.settle(self._was_read)
+            if ending.kind is EndKind.FINISHED or ending.exit_code == EXIT_SIGNAL_BASE + signal.SIGINT:
+                saves.forget()
+            elif (self._saves_unseen or not probed) and not self._saves_seen:
+                saves.adopt_new_home(self._homes_at_launch, self._prepared_at)
+
+        with contextlib.suppress(OSError, SuperviseError):
+            call_within(SURVEY_SECONDS, settle)
+
+    def _loss(self, checkpoint: Checkpoint, previous: Attempt | None) -> str:
+        """The time from the save to the end of that attempt, and this attempt's start-up."""
+        if previous is None:
+            return ""
+        ended = previous.ended or previous.last_progress or previous.started
+        seconds = max(ended - max(self._saved_at, previous.started), 0) + time.time() - self._prepared_at
+        if not checkpoint.exact or checkpoint.step is None or (previous.last_step or -1) < checkpoint.step:
+            return f" Lost {format_duration(seconds)}."
+        steps = (previous.last_step or 0) - checkpoint.step
+        return f" Lost {steps} step{'' if steps == 1 else 's'}, {format_duration(seconds)}."
+
+    def newest_complete_step(self) -> int | None:
+        """As far as this node's disk tells. It only refills the restart budget, so None is safe."""
+        if (saves := self._saves) is None:
+            return None
+        from supervise.checkpoints.listing import newest_step
+
+        with contextlib.suppress(SuperviseError):
+            marker, alone = self._options.checkpoint_marker, self._nnodes == 1
+            folders = self._stages.latest if self._stages else ()
+            lineage = replace(saves.lineage, folders=folders or saves.lineage.folders)
+            return self._on_disk(lambda: newest_step(self._root, marker, lineage, sees_all=alone))
+        return None
+
+    def saving(self, processes: Sequence[Process]) -> bool:
+        if not self._root:
+            return False
+        from supervise.checkpoints.writers import SaveWatch
+
+        self._save_watch = self._save_watch or SaveWatch(self._root)
+        return self._save_watch.poll([process.pid for process in processes if process.role is not Role.TELEMETRY])

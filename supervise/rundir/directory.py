@@ -1,0 +1,204 @@
+"""The run directory, as the watchdog writes it. After the constructor nothing here blocks or raises."""
+
+import contextlib
+import functools
+import os
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from supervise.config import Options
+from supervise.errors import SuperviseError
+from supervise.model.capture import Capture
+from supervise.model.run import Attempt, Run
+from supervise.model.sample import Sample
+from supervise.model.status import Point
+from supervise.model.topology import Topology
+from supervise.model.verdict import Verdict
+from supervise.parse.masking import masked_json
+from supervise.rundir import files, layout, lock
+from supervise.rundir.journal import Batch
+from supervise.rundir.logs import LogFiles
+from supervise.rundir.reader import read_record
+from supervise.rundir.writer import Writer
+from supervise.system.deadline import call_within
+
+OPEN_WITHIN = 60.0
+CLOSE_PATIENCE, CLOSE_WITHIN = 10.0, 120.0
+_POINTS_AT_FULL_RATE = 300  # then they thin out, to one a minute
+
+
+class RunDirectory:
+    def __init__(
+        self, options: Options, topology: Topology, say: Callable[[str], None], default: str | None = None
+    ) -> None:
+        """`default` is the platform's name for it, if the user gave none."""
+        self.node = topology.node_rank
+        self.path, self._lock = _claim(options.run_dir, default, self.node, say)
+        try:
+            self.earlier = _read_earlier(self.path, say)
+        except SuperviseError:
+            lock.release(self._lock)
+            raise
+        self._numbers = {kind: max(layout.numbered(self.path, kind), default=0) for kind in ("dump", "incident")}
+        if self.earlier:
+            self._numbers["incident"] = max(self._numbers["incident"], len(self.earlier.incidents))
+        self._logs = LogFiles(self.path, lambda: self._prune("attempt"))
+        self.writer = Writer(self.path, self._logs.append, say)
+        self.writer.repeat(self._logs.write_overdue)
+        self._policy = options.policy
+        self._render_event: Callable[[str, float, Mapping[str, Any]], bytes] | None = None
+        self._journalled: Sample | None = None
+        self._batch: Batch | None = None
+        self._unsaved: list[Run] = []
+        self._attempt_began = (-1, 0.0)
+        self._point_due = 0.0
+        self._points: list[Point] = []
+        self._closed = False
+        self.writer.submit(lambda: files.make_reserve(self.path), urgent=False)
+
+    def log(self, attempt: int, rank: int | None, data: bytes) -> None:
+        self.writer.stream(f"attempt-{attempt}/{'launcher' if rank is None else f'rank-{rank}'}.log", data)
+
+    def event(self, kind: str, /, **fields: Any) -> None:
+        # Not urgent, so that structlog is imported after the job has been started.
+        self.writer.submit(functools.partial(self._write_event, kind, time.time(), fields), urgent=False)
+
+    def journal(self, sample: Sample) -> None:
+        self.writer.check()
+        if sample is self._journalled:  # a large job is not judged at every tick
+            return
+        self._journalled = sample
+        self._batch = self._batch or Batch(self._policy, sample)
+        self._batch.add(masked_json(sample))
+        self._plot(sample)
+        if self._batch.full or sample.ending:
+            self._end_batch()
+
+    def save_run(self, run: Run) -> None:
+        waiting, self._unsaved = self._unsaved, [run]
+        waiting.clear()  # only the newest is worth writing
+        write = functools.partial(self._write_run, self._unsaved)
+        self.writer.submit(write if run.state == "running" else lambda: files.with_reserve(self.path, write))
+
+    def keep(self, kind: Literal["dump", "incident"], captures: Sequence[Capture], verdict: Verdict) -> Path:
+        """The folder is whole once its verdict.json exists."""
+        self._numbers[kind] += 1
+        folder = self.path / f"{kind}-{self._numbers[kind]}"
+        self._end_batch()
+        write = functools.partial(self._write_folder, kind, folder, tuple(captures), verdict)
+        self.writer.submit(write if kind == "dump" else lambda: files.with_reserve(self.path, write))
+        return folder
+
+    def add_profiles(self, folder: Path, verdict: Verdict, paths: Sequence[str]) -> None:
+        """A profiler writes its reports during the stop, after the incident has been kept."""
+        verdict = msgspec.structs.replace(verdict, profiles=tuple(paths))
+        self.writer.submit(functools.partial(self._rewrite_verdict, folder, verdict))
+
+    def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        self._end_batch()
+        self.writer.submit(lambda: (self.path / layout.RESERVE).unlink(missing_ok=True))
+        self.writer.submit(self._logs.close)
+        if self.writer.dropped_bytes or self.writer.dropped_tasks:
+            self.event("dropped", log_bytes=self.writer.dropped_bytes, records=self.writer.dropped_tasks)
+        self.writer.submit(lambda: lock.release(self._lock))
+        self.writer.close(CLOSE_PATIENCE, CLOSE_WITHIN)
+
+    def _plot(self, sample: Sample) -> None:
+        if sample.attempt != self._attempt_began[0]:
+            self._attempt_began, self._point_due = (sample.attempt, sample.time), sample.time
+        if sample.time >= self._point_due or sample.ending:
+            age = sample.time - self._attempt_began[1]
+            self._point_due = sample.time + min(age / _POINTS_AT_FULL_RATE, 60) - 0.5
+            use = _mean([gpu.utilisation for gpu in sample.gpus])
+            watts = _mean([gpu.watts for gpu in sample.gpus])
+            self._points.append(Point(layout.SCHEMA, round(time.time(), 1), sample.attempt, sample.step, use, watts))
+
+    def _end_batch(self) -> None:
+        batch, points, self._batch, self._points = self._batch, self._points, None, []
+        if batch:
+            self.writer.submit(functools.partial(self._write_samples, batch, points), urgent=False, size=batch.size)
+
+    # What follows runs on the writer's thread.
+
+    def _write_event(self, kind: str, when: float, fields: Mapping[str, Any]) -> None:
+        if not self._render_event:
+            from supervise.rundir.events import event_renderer
+
+            self._render_event = event_renderer()
+        files.append(self.path / layout.EVENTS, self._render_event(kind, when, fields), layout.EVENTS_CAP)
+
+    def _write_samples(self, batch: Batch, points: list[Point]) -> None:
+        files.append(self.path / layout.JOURNAL, batch.member(), layout.JOURNAL_CAP)
+        files.append(self.path / layout.SERIES, msgspec.json.Encoder().encode_lines(points), layout.SERIES_CAP)
+
+    def _write_run(self, slot: list[Run]) -> None:
+        for run in slot[:]:
+            files.replace(self.path / layout.RUN, run, durable=True)
+
+    def _write_folder(self, kind: str, folder: Path, captures: Sequence[Capture], verdict: Verdict) -> None:
+        from supervise.rundir.evidence import write_evidence
+
+        # Evidence is worth making a removed directory again.
+        self.path.mkdir(0o700, parents=True, exist_ok=True)
+        files.make_folders(self.path, folder)
+        write_evidence(folder, captures, verdict, self.writer.note_progress)
+        self._prune(kind)
+
+    def _rewrite_verdict(self, folder: Path, verdict: Verdict) -> None:
+        from supervise.rundir.evidence import rewrite_verdict
+
+        rewrite_verdict(folder, verdict)
+
+    def _prune(self, kind: str) -> None:
+        if removed := files.prune(self.path, kind):
+            self._write_event("pruned", time.time(), {"folders": removed})
+
+
+def _claim(given: str | None, default: str | None, node: int, say: Callable[[str], None]) -> tuple[Path, int]:
+    """A folder that the user did not ask for is no reason to keep the job from running."""
+    wanted = given or default
+    try:
+        return call_within(OPEN_WITHIN, lambda: lock.claim(wanted, node))
+    except OSError as error:
+        problem = f"The run directory {wanted or layout.RUNS} cannot be made or written: {error.strerror or error}."
+    if given:
+        raise SuperviseError(problem, "Give --run-dir a folder that you can write to.")
+    for folder in layout.fallback_folders():
+        with contextlib.suppress(OSError):
+            path, held = lock.claim(default, node, lock.make_private(folder))
+            say(f"{problem} Using {path}; --run-dir names another place.")
+            return path, held
+    say(f"{problem} Nor can a temporary folder. The job is watched, but no records are kept; see --run-dir.")
+    return Path(os.devnull, layout.RUNS), os.open(os.devnull, os.O_RDWR)
+
+
+def _mean(readings: Sequence[float | None]) -> float | None:
+    known = [reading for reading in readings if reading is not None]
+    return round(sum(known) / len(known), 1) if known else None
+
+
+def _read_earlier(path: Path, say: Callable[[str], None]) -> Run | None:
+    """The run so far. Attempts that left only a folder are listed too, so that no number is used twice."""
+    run = read_record(path / layout.RUN, Run)
+    if run is None and (path / layout.RUN).exists():
+        aside = path / f"{layout.RUN}.unreadable-{int(time.time())}"
+        with contextlib.suppress(OSError):
+            os.replace(path / layout.RUN, aside)
+            say(f"{path / layout.RUN} is not a run's record; it is kept as {aside.name}.")
+    listed = run.attempts if run else ()
+    last = max((attempt.number for attempt in listed), default=-1)
+    unlisted = tuple(
+        Attempt(number, folder.lstat().st_mtime)
+        for number, folder in layout.numbered(path, "attempt").items()
+        if number > last
+    )
+    if not unlisted:
+        return run
+    return msgspec.structs.replace(run or Run(command=()), attempts=listed + unlisted)

@@ -1,0 +1,73 @@
+"""The journal: every sample that the judge saw, as gzip members of JSON lines, each of which stands alone."""
+
+import time
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from supervise.model.policy import Policy
+from supervise.model.sample import Sample
+from supervise.model.status import JournalHeader
+from supervise.rundir import layout
+
+MEMBER_SAMPLES = 30
+MEMBER_BYTES = layout.MIB
+_GZIP = 31  # zlib's name for the gzip container
+_MAGIC = b"\x1f\x8b\x08\x00\x00\x00\x00\x00"
+_LARGEST_MEMBER = 256 * layout.MIB
+
+
+class Batch:
+    """Samples on their way to becoming one member."""
+
+    def __init__(self, policy: Policy, first: Sample) -> None:
+        self._lines = [msgspec.json.encode(JournalHeader(layout.SCHEMA, policy, time.time() - first.time))]
+        self.size = 0
+
+    def add(self, line: bytes) -> None:
+        self._lines.append(line)
+        self.size += len(line)
+
+    @property
+    def full(self) -> bool:
+        return len(self._lines) > MEMBER_SAMPLES or self.size > MEMBER_BYTES
+
+    def member(self) -> bytes:
+        packer = zlib.compressobj(1 if self.size > 2 * MEMBER_BYTES else 6, wbits=_GZIP)
+        pieces = [packer.compress(piece) for line in self._lines for piece in (line, b"\n")]
+        return b"".join([*pieces, packer.flush()])
+
+
+def read_journal(root: Path) -> Iterator[tuple[JournalHeader, Sample]]:
+    """Oldest first. What a full disk or a kill tore is passed over."""
+    decoder = msgspec.json.Decoder(Sample)
+    for path in (layout.older(root / layout.JOURNAL), root / layout.JOURNAL):
+        for member in read_members(path.read_bytes() if path.is_file() else b""):
+            first, _, rest = member.partition(b"\n")
+            try:
+                header = msgspec.json.decode(first, type=JournalHeader)
+                samples = [decoder.decode(line) for line in rest.splitlines()]
+            except (ValueError, msgspec.DecodeError):
+                continue
+            if header.schema <= layout.SCHEMA:
+                yield from ((header, sample) for sample in samples)
+
+
+def read_members(data: bytes) -> Iterator[bytes]:
+    start = 0
+    while 0 <= start < len(data):
+        unpacker, member, end = zlib.decompressobj(_GZIP), bytearray(), start
+        try:
+            while not unpacker.eof and end < len(data) and len(member) < _LARGEST_MEMBER:
+                piece = data[end : end + 16384]
+                member += unpacker.decompress(piece)
+                end += len(piece)
+        except zlib.error:
+            pass
+        if unpacker.eof:
+            yield bytes(member)
+            start = end - len(unpacker.unused_data)
+        else:
+            start = data.find(_MAGIC, start + 1)

@@ -1,0 +1,1 @@
+"""What stack frames mean. No I/O."""
