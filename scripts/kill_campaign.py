@@ -227,7 +227,7 @@ def trial(kind, work, reference, kill):
     before, options, faults = inventory(work), Options(checkpoint_dir=str(work / "out")), []
     chosen, refused = None, False
     try:
-        checkpoint = Resumer(options, (), Alone(options.policy), lambda _: None).prepare(0).checkpoint
+        checkpoint = Resumer(options, (), Alone(options.policy)).prepare(0).checkpoint
         chosen = checkpoint and checkpoint.step
     except SuperviseError:
         refused = True

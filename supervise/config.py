@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from supervise.errors import SuperviseError
-from supervise.model.durations import parse_duration
+from supervise.model.durations import format_duration, parse_duration
 from supervise.model.policy import Policy
 from supervise.model.record import Record
 
@@ -18,10 +18,10 @@ MAX_CONFIG_BYTES = 1 << 20
 
 class Options(Record, frozen=True):
     run_dir: str | None = None
-    dump_after: float = 30.0
+    dump_after: float = Policy().dump_after
     timeout: float | None = None
     busy_timeout: float | None = None
-    startup_timeout: float = 1200.0
+    startup_timeout: float = Policy().startup_timeout
     on_hang: str = "stop"
     grace: float = 15.0
     max_restarts: int = 0
@@ -34,6 +34,7 @@ class Options(Record, frozen=True):
     no_probe: bool = False
     locals: bool = False
     pause_under_nsys: bool = False
+    verbose: bool = False
     nnodes: int | None = None
     node_rank: int | None = None
     coordinator: tuple[str, int] | None = None
@@ -128,6 +129,13 @@ class Option(NamedTuple):
     secret: bool = False
 
     @property
+    def help_with_default(self) -> str:
+        default = getattr(Options(), self.field)
+        if default is None or not self.metavar:
+            return self.help
+        return f"{self.help} [{format_duration(default) if self.metavar == 'D' else default}]"
+
+    @property
     def variable(self) -> str:
         return "SUPERVISE_" + self.field.upper()
 
@@ -138,7 +146,7 @@ class Option(NamedTuple):
 
 OPTIONS = (
     Option("run-dir", "DIR", _path, "Where logs and evidence go. [a new folder under supervise-runs/]"),
-    Option("dump-after", "D", _limit, "Dump stacks and warn after this long without progress. [30s]"),
+    Option("dump-after", "D", _limit, "Dump stacks and warn after this long without progress."),
     Option("timeout", "D", _timeout, "No progress and no sign of life for this long is a hang. [auto: 5m to 2h]"),
     Option(
         "busy-timeout",
@@ -146,10 +154,10 @@ OPTIONS = (
         _limit,
         "No progress for this long is a hang even if a rank is busy. [the timeout of the call that ranks wait in]",
     ),
-    Option("startup-timeout", "D", _limit, "Replaces --timeout during start-up. [20m]"),
-    Option("on-hang", "stop|report", _on_hang, "report does everything but stop the job. [stop]"),
-    Option("grace", "D", parse_duration, "From SIGTERM to SIGKILL. [15s]"),
-    Option("max-restarts", "N", _at_least(0), "Restarts allowed after hangs and crashes. [0]"),
+    Option("startup-timeout", "D", _limit, "Replaces --timeout during start-up."),
+    Option("on-hang", "stop|report", _on_hang, "report does everything but stop the job."),
+    Option("grace", "D", parse_duration, "From SIGTERM to SIGKILL."),
+    Option("max-restarts", "N", _at_least(0), "Restarts allowed after hangs and crashes."),
     Option("max-requeues", "N", _at_least(0), "Requeues allowed under SLURM or Kubernetes. [5]"),
     Option("checkpoint-dir", "DIR", _path, "Continue from the newest complete checkpoint here."),
     Option("checkpoint-marker", "NAME", _path, "A file that the job writes last into each checkpoint folder."),
@@ -159,6 +167,7 @@ OPTIONS = (
     Option("no-probe", "", _switch, "Put nothing into the ranks; watch from outside only."),
     Option("locals", "", _switch, "Capture local variables with the stacks."),
     Option("pause-under-nsys", "", _switch, "Take native stacks, which pause a rank, under nsys too."),
+    Option("verbose", "", _switch, "Also print the debug log, which is always in the run directory."),
     Option("nnodes", "N", _at_least(1), "How many supervisors the job has. [from the platform or the command]"),
     Option("node-rank", "R", _at_least(0), "Which of them this is."),
     Option("coordinator", "HOST:PORT", _address, "Where node 0's supervisor listens."),

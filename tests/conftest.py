@@ -2,6 +2,7 @@ import signal
 
 import pytest
 
+from supervise import log
 from supervise.parse import masking
 from tests.harness import Bench
 
@@ -30,3 +31,11 @@ def bench(tmp_path):
 @pytest.fixture(autouse=True)
 def _no_secrets_from_other_tests(monkeypatch):
     monkeypatch.setattr(masking, "_known", ())
+
+
+@pytest.fixture(autouse=True)
+def said(monkeypatch):
+    """What reaches the console from code in this process."""
+    monkeypatch.setattr(log, "console", (lines := []).append)
+    monkeypatch.setattr(log, "_topics", set())
+    return lines

@@ -68,7 +68,7 @@ def measure(name, write, width):
         write(Path(root), *training_state(width))
         size = sum(path.stat().st_size for path in Path(root).rglob("*")) / CHECKPOINTS
         options = Options(checkpoint_dir=root)
-        resumer = Resumer(options, (), Alone(options.policy), lambda _: None)
+        resumer = Resumer(options, (), Alone(options.policy))
         assert resumer.prepare(0).checkpoint.step == CHECKPOINTS
         choosing, listing = timed(lambda: resumer.prepare(0), 5), timed(lambda: list_checkpoints(root, None), 1)
         print(f"{name}, {size / 1e6:,.0f} MB each: choose {choosing}; list all {listing}", flush=True)

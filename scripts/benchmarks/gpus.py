@@ -25,7 +25,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         driver = StandInDriver(Path(folder), GPUS)
         began = time.perf_counter()
-        with contextlib.closing(GpuWatch(driver.environment, print)) as watch:
+        with contextlib.closing(GpuWatch(driver.environment)) as watch:
             print(f"added to start-up: {(time.perf_counter() - began) * 1000:.0f} ms")
             watch.read_fresh(ranks)
             driver.set(*range(GPUS), **WORKING)

@@ -33,7 +33,7 @@ from supervise.diagnose.verdict import diagnose_captures
 from supervise.model.decision import Action
 from supervise.model.run import Run
 from supervise.model.topology import Topology
-from supervise.monitor.status import Outlets
+from tests.report.monitor import Monitor
 from supervise.rundir.directory import RunDirectory
 from supervise.system.linux import keep_heap_small
 from tests.cluster.captures import RANKS_PER_NODE, capture_of, sample_of
@@ -107,8 +107,8 @@ class NodeZero:
         topology, options = Topology(nnodes, 0, address), Options(run_dir=folder)
         self.nnodes, self.hung_at = nnodes, hung_at
         self.crew = join_crew(topology, OPTIONS, os.environ | {"SUPERVISE_SECRET": SECRET}, lambda line: None)
-        self.run_dir = RunDirectory(options, topology, print)
-        self.outlets = Outlets(options, self.run_dir, print)
+        self.run_dir = RunDirectory(options, topology)
+        self.monitor = Monitor(options, self.run_dir)
 
     @property
     def sidecar(self):
@@ -121,7 +121,7 @@ class NodeZero:
             tick = time.monotonic()
             sample, decision = self.crew.confer(sample_now(0, self.nnodes, self.hung_at.value))
             self.run_dir.journal(sample)
-            self.outlets.publish(Run(command=("train",)), sample, decision)
+            self.monitor.publish(Run(command=("train",)), sample, decision)
             if done(sample, decision):
                 return decision, (self._cpu() - spent) / (time.monotonic() - began)
             time.sleep(max(tick + TICK - time.monotonic(), 0))
@@ -179,7 +179,7 @@ def measure(nnodes, results):
             results.put(Figures(training, stalled, verdict, written, peak_mb(os.getpid()), peak_mb(node.sidecar.pid)))
         finally:
             others.kill()
-            node.outlets.close()
+            node.monitor.close()
             node.run_dir.close()
 
 

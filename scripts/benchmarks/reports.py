@@ -12,7 +12,7 @@ from pathlib import Path
 from supervise.config import Options
 from supervise.model.decision import Action, Decision
 from supervise.model.run import Run
-from supervise.monitor.status import Outlets
+from tests.report.monitor import Monitor
 from supervise.rundir import layout
 from tests.report.night import open_directory, training_sample, write_night
 
@@ -47,17 +47,17 @@ def page(folder):
 def upkeep(folder, seconds=15):
     """What each second of a healthy 8-rank job costs: its journal, status and a line of log."""
     directory = open_directory(folder)
-    outlets = Outlets(Options(), directory, print)
+    monitor = Monitor(Options(), directory)
     samples = [training_sample(float(second), 8, random.Random(second)) for second in range(seconds)]
     run, decision = Run(command=("train.py",)), Decision(Action.WATCH, "making progress")
     began = time.process_time()
     for sample in samples:
         directory.journal(sample)
-        directory.log(0, 0, PIECE)
-        outlets.publish(run, sample, decision)
+        directory.write_output(0, 0, PIECE)
+        monitor.publish(run, sample, decision)
         time.sleep(1)
     print(f"upkeep, 8 ranks: {(time.process_time() - began) / seconds:.3%} of a core")
-    outlets.close()
+    monitor.close()
     directory.close()
 
 
@@ -65,7 +65,7 @@ def flood(folder, seconds=3):
     directory = open_directory(folder)
     chunk, sent, began, cpu = PIECE * 1024, 0, time.monotonic(), time.process_time()
     while sent < LOG_RATE * seconds:
-        directory.log(0, 0, chunk)
+        directory.write_output(0, 0, chunk)
         sent += len(chunk)
         time.sleep(max(began + sent / LOG_RATE - time.monotonic(), 0))
     directory.close()

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
+from supervise import log
 from supervise.model.capture import LogText
 from supervise.model.gpus import GpuReading
 from supervise.system.pid_namespace import in_host_pid_namespace
@@ -26,6 +27,7 @@ def kernel_messages(
     try:
         lines = select_messages(_read_records(), since_monotonic, gpus, pids if in_host_pid_namespace() else None)
     except OSError:
+        log.note_error()
         return None
     return LogText(SOURCE, "".join(f"{line}\n" for line in lines)) if lines else None
 

@@ -1,12 +1,12 @@
 """Switches torch's Flight Recorder on, and collects the files that torch and NCCL write by themselves."""
 
-import contextlib
 import importlib.util
 import os
 import socket
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from supervise import log
 from supervise.model.capture import LogText, Process, Role
 from supervise.model.collectives import Records
 from supervise.parse.recorder import read_records
@@ -35,7 +35,7 @@ def recorder_environment(environ: Mapping[str, str], folder: Path) -> dict[str, 
 
 def _torch_has_new_names() -> bool:
     """Asks the torch beside supervise, without importing it. Where there is none, both spellings are set."""
-    with contextlib.suppress(OSError, ValueError):
+    with log.suppress(OSError, ValueError):
         if (torch := importlib.util.find_spec("torch")) and torch.origin:
             return BUFFER_SIZE[0].encode() in (Path(torch.origin).parent / RECORDER_HEADER).read_bytes()
     return False
@@ -63,11 +63,11 @@ def collect(processes: Sequence[Process], folder: Path) -> tuple[dict[int, Recor
         prefixes = [process.environment[name] for name in DUMP_PREFIX if name in process.environment]
         dump = _resolve(f"{prefixes[0] if prefixes else folder / OUR_PREFIX}{rank}", process)
         if _is_this_runs(dump, process):
-            with contextlib.suppress(OSError, ValueError):  # a rank can be killed half way through its dump
+            with log.suppress(OSError, ValueError):  # a rank can be killed half way through its dump
                 if dump.stat().st_size <= LARGEST_DUMP:
                     records[rank] = read_records(dump.read_bytes())
-        if (log := _debug_file(process)) and _is_this_runs(log, process):
-            writers.setdefault(log, []).append(rank)
+        if (path := _debug_file(process)) and _is_this_runs(path, process):
+            writers.setdefault(path, []).append(rank)
     logs = []
     for number, (path, by) in enumerate(writers.items()):
         owner = by[0] if len(by) == 1 else None
@@ -88,6 +88,7 @@ def _resolve(path: str, process: Process) -> Path:
     try:
         return Path(os.readlink(f"/proc/{process.pid}/cwd"), path)
     except OSError:
+        log.note_error()
         return Path(path).absolute()
 
 
@@ -96,7 +97,7 @@ def _is_this_runs(path: Path, process: Process) -> bool:
 
 
 def _tail(path: Path) -> str:
-    with contextlib.suppress(OSError), open(path, "rb") as file:
+    with log.suppress(OSError), open(path, "rb") as file:
         start = file.seek(max(file.seek(0, os.SEEK_END) - TAIL_BYTES, 0))
         text = file.read(TAIL_BYTES).decode(errors="replace").replace("\0", "")
         return text.partition("\n")[2] if start else text

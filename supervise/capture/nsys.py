@@ -1,6 +1,5 @@
 """Ends this job's Nsight Systems sessions, so that their reports outlive the stop. It never signals nsys."""
 
-import contextlib
 import glob
 import os
 import socket
@@ -9,6 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from supervise import log
 from supervise.model.capture import Process
 from supervise.model.durations import format_duration
 from supervise.parse import nsys as text
@@ -52,7 +52,6 @@ def command_warnings(command: Sequence[str]) -> list[str]:
 def end_sessions(
     processes: Sequence[Process],
     attempt: int | None,
-    say: Callable[[str], None],
     within: float = BUDGET_SECONDS,
     pause: Callable[[float], None] = time.sleep,
     hurry: Callable[[], bool] = lambda: False,
@@ -65,7 +64,7 @@ def end_sessions(
 
     profilers = _find_profilers(processes)
     if any(is_running(profiler.process) for profiler in profilers):
-        say(f"Waiting up to {format_duration(within)} for nsys to write {len(profilers)} report(s).")
+        log.info(f"Waiting up to {format_duration(within)} for nsys to write {len(profilers)} report(s).")
     deadline = time.monotonic() + within
     pending = [_finish_later(profiler, deadline) for profiler in profilers]
     while not all(finishing.done for finishing in pending) and time.monotonic() < deadline + 2 and not hurry():
@@ -77,20 +76,19 @@ def end_sessions(
         except (OSError, psutil.Error) as error:
             outcome = Outcome([], False, str(error))
         if not outcome.reports:
-            say(f"nsys (pid {profiler.process.pid}) left no report: {outcome.problem or 'none was found'}.")
+            log.info(f"nsys (pid {profiler.process.pid}) left no report: {outcome.problem or 'none was found'}.")
         reports |= dict.fromkeys(outcome.reports, outcome.reused_name)
     paths = [
-        str(_set_aside(path, attempt, say) if reused and attempt is not None else path)
-        for path, reused in reports.items()
+        str(_set_aside(path, attempt) if reused and attempt is not None else path) for path, reused in reports.items()
     ]
     if paths:
-        say(f"nsys reports: {', '.join(sorted(paths))}")
+        log.info(f"nsys reports: {', '.join(sorted(paths))}")
     return sorted(paths)
 
 
-def wait_for_reports(processes: Sequence[Process], say: Callable[[str], None]) -> list[str]:
+def wait_for_reports(processes: Sequence[Process]) -> list[str]:
     """For a job that ended by itself. Nothing follows it, so the reports keep their names."""
-    return end_sessions(processes, None, say)
+    return end_sessions(processes, None)
 
 
 def _find_profilers(processes: Sequence[Process]) -> list[Profiler]:
@@ -147,7 +145,7 @@ def _surroundings(process: Process) -> tuple[str, str, dict[str, str]]:
     import psutil
 
     if is_profiler(process) and is_running(process):
-        with contextlib.suppress(psutil.Error):
+        with log.suppress(psutil.Error):
             live = psutil.Process(process.pid)
             return live.exe(), live.cwd(), {**live.environ(), "PYTHONPATH": ""}
     environment = {**os.environ, **({} if SESSION in process.environment else process.environment)}
@@ -168,7 +166,7 @@ def _is_writing(process: Process, session: str, program: str, environment: dict[
 def _runs_a_program(process: Process) -> bool:
     import psutil
 
-    with contextlib.suppress(psutil.Error):
+    with log.suppress(psutil.Error):
         below = psutil.Process(process.pid).children(recursive=True)
         return any(not child.name().startswith("nsys") and SESSION in child.environ() for child in below)
     return False
@@ -176,12 +174,12 @@ def _runs_a_program(process: Process) -> bool:
 
 def is_report(path: Path) -> bool:
     """nsys can exit 0 and leave nothing, or an empty file."""
-    with contextlib.suppress(OSError), open(path, "rb") as file:
+    with log.suppress(OSError), open(path, "rb") as file:
         return file.read(len(REPORT_MAGIC)) == REPORT_MAGIC
     return False
 
 
-def _set_aside(report: Path, attempt: int, say: Callable[[str], None]) -> Path:
+def _set_aside(report: Path, attempt: int) -> Path:
     """Rename it and its export, over nothing."""
     kept, serial = report.with_name(f"{report.stem}.attempt-{attempt}{report.suffix}"), 1
     while kept.exists():
@@ -190,9 +188,9 @@ def _set_aside(report: Path, attempt: int, say: Callable[[str], None]) -> Path:
     try:
         report.rename(kept)
     except OSError as error:
-        say(f"{report} cannot be renamed ({error.strerror}); a restart may overwrite it.")
+        log.info(f"{report} cannot be renamed ({error.strerror}); a restart may overwrite it.")
         return report
-    with contextlib.suppress(OSError):
+    with log.suppress(OSError):
         if not kept.with_suffix(".sqlite").exists():
             report.with_suffix(".sqlite").rename(kept.with_suffix(".sqlite"))
     return kept

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
+from supervise import log
 from supervise.capture.pystack import native_threads
 from supervise.model.capture import Process
 from supervise.model.stacks import Snapshot
@@ -87,6 +88,7 @@ def _py_spy(process: Process, flags: list[str], deadline: float) -> Stacks:
     try:
         return Stacks(_without_probe(read_json(finished.stdout)))
     except ValueError:
+        log.note_error()
         complaint = " ".join(finished.stderr.split())
     if any(words in complaint.lower() for words in ("permission denied", "not permitted")):
         return Stacks(problem="ptrace was denied; add the SYS_PTRACE capability, or see supervise doctor")

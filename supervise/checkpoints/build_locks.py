@@ -1,12 +1,12 @@
 """The `lock` of a torch extension's build, which outlives its holder and makes the next build wait for ever."""
 
-import contextlib
 import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import psutil
 
+from supervise import log
 from supervise.checkpoints.writers import open_files
 from supervise.model.capture import Capture, Process
 from supervise.system.deadline import call_within
@@ -27,7 +27,7 @@ def find_build_locks(pids: Sequence[int], building: Sequence[int]) -> list[Build
     for file in open_files(pids):
         folder, name = os.path.split(file.path)
         if name == "lock" and not file.writable:
-            with contextlib.suppress(OSError, psutil.Error):
+            with log.suppress(OSError, psutil.Error):
                 status = os.stat(file.path)
                 built_here = "torch_extensions" in folder or os.path.exists(os.path.join(folder, "build.ninja"))
                 if status.st_size == 0 and (built_here or file.pid in building):
@@ -40,7 +40,7 @@ def remove_build_locks(locks: Sequence[BuildLock]) -> list[str]:
     held = {lock.path for lock in locks if _is_alive(lock.holder)}
     removed = []
     for lock in locks:
-        with contextlib.suppress(OSError):
+        with log.suppress(OSError):
             status = os.stat(lock.path)
             if lock.path not in held and (status.st_ino, status.st_mtime_ns) == lock.identity:
                 os.unlink(lock.path)
@@ -67,11 +67,11 @@ class BuildLocks:
             if any(frame.file.endswith("cpp_extension.py") for thread in snapshot for frame in thread.frames)
         ]
         self._locks: list[BuildLock] = []
-        with contextlib.suppress(OSError):
+        with log.suppress(OSError):
             self._locks = call_within(_PATIENCE, lambda: find_build_locks([one.pid for one in processes], building))
 
     def clear(self) -> list[str]:
         """Returns the paths that it has removed."""
-        with contextlib.suppress(OSError):
+        with log.suppress(OSError):
             return call_within(_PATIENCE, lambda: remove_build_locks(self._locks)) if self._locks else []
         return []

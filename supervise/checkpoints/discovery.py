@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from supervise import log
 from supervise.checkpoints import names
 from supervise.checkpoints.contents import Folder
 from supervise.checkpoints.files import TORCH_SUFFIXES
@@ -170,5 +171,6 @@ def _holds_known(folder: Folder, name: str) -> bool:
     try:
         inner = Folder(path, frozenset(os.listdir(path)), frozenset())
     except OSError:
+        log.note_error()
         return False
     return any(format.claims_folder(inner) for format in FORMATS.values())

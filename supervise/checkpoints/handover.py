@@ -1,11 +1,11 @@
 """How a checkpoint reaches the job, and what can be said of that before it starts."""
 
-import contextlib
 import os
 import re
 import shlex
 from collections.abc import Sequence
 
+from supervise import log
 from supervise.checkpoints import names
 from supervise.checkpoints.hints import saves_in_command
 from supervise.config import Options
@@ -75,7 +75,7 @@ def read_script(command: Sequence[str]) -> str:
     texts = []
     words = (piece.rpartition("=")[2] for word in command for piece in word.split())
     for word in [word for word in words if word.endswith((".py", ".sh", ".yaml", ".yml", ".json", ".toml"))][:8]:
-        with contextlib.suppress(OSError, ValueError):
+        with log.suppress(OSError, ValueError):
             if os.path.isfile(word):
                 with open(word, "rb") as file:
                     texts.append(file.read(MAX_SCRIPT_BYTES).decode(errors="replace"))

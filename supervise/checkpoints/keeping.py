@@ -1,11 +1,11 @@
 """Keeps the checkpoint that a start was given until a newer one is complete, whatever the script does to it."""
 
-import contextlib
 import os
 import shutil
 import time
 from collections.abc import Sequence
 
+from supervise import log
 from supervise.checkpoints import names, reading
 from supervise.checkpoints.choosing import Choice
 from supervise.checkpoints.lineage import Kept, remove_and_prune
@@ -33,6 +33,7 @@ def keep(root: str, choice: Choice, paths: Sequence[str]) -> Kept | None:
             else:
                 duplicate(source, place)
     except (OSError, StopIteration):  # a filesystem without links, or no place beside it
+        log.note_error()
         drop(kept)
         return None
     return kept
@@ -57,7 +58,7 @@ def is_superseded(kept: Kept, now: Choice) -> bool:
 
 
 def is_untouched(root: str, kept: Kept) -> bool:
-    with contextlib.suppress(OSError):
+    with log.suppress(OSError):
         return all(_state(os.path.join(root, path)) == _state(place) for path, place in kept.places.items())
     return False
 
@@ -70,7 +71,7 @@ def _state(path: str) -> object:
 def drop(kept: Kept) -> None:
     for place in kept.places.values():
         shutil.rmtree(place, ignore_errors=True)
-        with contextlib.suppress(OSError):
+        with log.suppress(OSError):
             remove_and_prune(place)
 
 

@@ -1,6 +1,5 @@
 """Where a run saves. It is kept beside the checkpoints, which outlast a pod's run directory."""
 
-import contextlib
 import hashlib
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import msgspec
 from msgspec.structs import replace
 
+from supervise import log
 from supervise.checkpoints import names
 from supervise.model.record import Record
 from supervise.model.run import Checkpoint
@@ -98,7 +98,7 @@ def _ledger_folders(root: str) -> list[str]:
 def read_ledgers(root: str) -> Iterator[tuple[str, Ledger]]:
     for folder in _ledger_folders(root):
         for name in sorted(os.listdir(folder)) if os.access(folder, os.R_OK) else ():
-            with contextlib.suppress(OSError, ValueError), open(os.path.join(folder, name), "rb") as file:
+            with log.suppress(OSError, ValueError), open(os.path.join(folder, name), "rb") as file:
                 # Another user's ledger must not make us move or load anything.
                 ledger = msgspec.json.decode(file.read(1 << 20), type=Ledger)
                 if (
@@ -116,7 +116,7 @@ def write_ledger(root: str, ledger: Ledger) -> None:
     needed = ledger.kept or any(known)
     for folder in _ledger_folders(root):
         path = os.path.join(folder, name)
-        with contextlib.suppress(OSError, UnicodeEncodeError):
+        with log.suppress(OSError, UnicodeEncodeError):
             if not needed:
                 remove_and_prune(path)
                 continue
@@ -130,8 +130,8 @@ def write_ledger(root: str, ledger: Ledger) -> None:
 
 def remove_and_prune(path: str) -> None:
     """And the folders above it that this leaves empty, up to the set-aside folder."""
-    with contextlib.suppress(FileNotFoundError):
+    with log.suppress(FileNotFoundError):
         os.remove(path)
-    with contextlib.suppress(OSError):
+    with log.suppress(OSError):
         while names.SET_ASIDE in (path := os.path.dirname(path)):
             os.rmdir(path)

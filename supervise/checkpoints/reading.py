@@ -7,6 +7,7 @@ import stat
 from collections.abc import Iterator
 from typing import Any
 
+from supervise import log
 from supervise.checkpoints import files, names
 from supervise.checkpoints.contents import Contents
 from supervise.parse import pickles
@@ -76,7 +77,7 @@ def _check_file(folder: str, name: str, contents: Contents) -> None:
             if _FRAMEWORK_FILE.match(name) and not _begins(path, b"\x80", b"PK"):
                 raise files.Torn(str(why)) from None
     elif name.endswith(files.SHARED_SUFFIXES) and _begins(path, b"PK") or name.startswith("custom_checkpoint_"):
-        with contextlib.suppress(files.Foreign):
+        with log.suppress(files.Foreign):
             files.read_torch_pickle(path)
     if shard := re.fullmatch(r"(.*-)\d{5}(-of-(\d{5})\.(safetensors|bin))", name):
         for number in range(1, int(shard[3]) + 1):
@@ -92,7 +93,7 @@ def _begins(path: str, *magic: bytes) -> bool:
 def outline_of(folder: str, name: str, contents: Contents) -> pickles.Outline:
     """The values in one of its torch.save files; none if that is missing, torn or too large."""
     if name in contents.sizes and name not in contents.faults:
-        with contextlib.suppress(files.Torn, files.Foreign, pickles.TooLarge, ValueError):
+        with log.suppress(files.Torn, files.Foreign, pickles.TooLarge, ValueError):
             return pickles.outline(files.read_torch_pickle(os.path.join(folder, name)))
     return pickles.Outline()
 

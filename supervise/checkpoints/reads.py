@@ -1,11 +1,11 @@
 """Whether anything on this host has read a checkpoint: the evidence that tells a resume from a fresh start."""
 
-import contextlib
 import ctypes
 import os
 import struct
 from collections.abc import Sequence
 
+from supervise import log
 from supervise.checkpoints import reading
 
 MAX_WATCHES = 512
@@ -22,7 +22,7 @@ class ReadWatch:
         self._libc = ctypes.CDLL(None)
         self._descriptor: int = self._libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
         self._read: bool | None = None
-        with contextlib.suppress(OSError):
+        with log.suppress(OSError):
             if self._descriptor >= 0 and self._watch_all(paths) and self._sees_our_own_read(paths[0]):
                 self._read = False
         if self._read is None:
@@ -51,7 +51,7 @@ class ReadWatch:
 
     def _drain(self) -> bool:
         seen = False
-        with contextlib.suppress(BlockingIOError):
+        with log.suppress(BlockingIOError):
             while not seen:
                 data, offset = os.read(self._descriptor, 1 << 16), 0
                 while offset < len(data):

@@ -4,7 +4,6 @@ Each step is one rename, pointers come first, and a step that is found done is s
 point leaves what the next start finishes, and nodes that share the filesystem may all do it at once.
 """
 
-import contextlib
 import errno
 import os
 import re
@@ -12,6 +11,7 @@ import secrets
 import shutil
 from collections.abc import Iterator
 
+from supervise import log
 from supervise.checkpoints import files, names
 from supervise.checkpoints.choosing import Choice
 from supervise.checkpoints.formats import accelerate, deepspeed, megatron
@@ -51,7 +51,7 @@ def make_place(root: str, path: str, batch: str, suffix: str = ".torn") -> Itera
     device = os.stat(os.path.dirname(os.path.join(root, path))).st_dev
     for place in _places(root, path, batch, suffix):
         home = place[: place.rindex(f"{names.SET_ASIDE}/")]
-        with contextlib.suppress(OSError):
+        with log.suppress(OSError):
             if os.stat(os.path.dirname(home)).st_dev == device:
                 os.makedirs(os.path.dirname(place), exist_ok=True)
                 yield place

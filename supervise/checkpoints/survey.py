@@ -5,6 +5,7 @@ import os
 from collections import defaultdict
 from collections.abc import Sequence
 
+from supervise import log
 from supervise.checkpoints import names, reading
 from supervise.checkpoints.contents import Contents
 from supervise.checkpoints.discovery import Candidate
@@ -50,6 +51,7 @@ def _guess_step(path: str) -> int | None:
     try:
         return torch_save.guess_step(path)
     except OSError:
+        log.note_error()
         return None
 
 
@@ -99,6 +101,7 @@ def _modified(path: str) -> float:
     try:
         return os.stat(path).st_mtime
     except OSError:
+        log.note_error()
         return 0.0
 
 

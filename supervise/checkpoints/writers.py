@@ -1,11 +1,11 @@
 """Who is writing checkpoints right now, from /proc and the newest files."""
 
-import contextlib
 import os
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from supervise import log
 from supervise.checkpoints import names, reading
 from supervise.system.deadline import Pending
 
@@ -28,9 +28,10 @@ def open_files(pids: Iterable[int], under: str = "") -> Iterator[OpenFile]:
         try:
             descriptors = os.listdir(f"/proc/{pid}/fd")
         except OSError:
+            log.note_error()
             continue
         for number in descriptors:
-            with contextlib.suppress(OSError, ValueError, IndexError):
+            with log.suppress(OSError, ValueError, IndexError):
                 path = os.readlink(f"/proc/{pid}/fd/{number}")
                 if path.startswith(f"{under.rstrip('/')}/") and not path.endswith(" (deleted)"):
                     with open(f"/proc/{pid}/fdinfo/{number}") as info:
@@ -62,6 +63,7 @@ def last_change(path: str) -> float:
         inside = [status for _, status in reading.files_below(path) if status] if os.path.isdir(path) else []
         return max(status.st_mtime for status in inside or [os.stat(path)])
     except OSError:  # another node has set it aside
+        log.note_error()
         return 0.0
 
 
@@ -93,8 +95,10 @@ class SaveWatch:
         try:
             return self._poll.result(GLANCE_SECONDS)
         except TimeoutError:
+            log.note_error()
             return time.monotonic() - self._polled_at < _SLOW_FILESYSTEM_SECONDS
         except OSError:
+            log.note_error()
             return False
 
     def _is_saving(self, pids: Iterable[int]) -> bool:
@@ -111,6 +115,7 @@ class SaveWatch:
         try:
             status = os.stat(path)
         except OSError:
+            log.note_error()
             return float("inf")
         state = (status.st_size, status.st_mtime)
         if self._seen.get(path, state) != state:
@@ -122,9 +127,9 @@ class SaveWatch:
 def _newest_files(folder: str, depth: int) -> Iterator[str]:
     """The files along the folders that changed last; a whole tree could take minutes."""
     folders = []
-    with contextlib.suppress(OSError), os.scandir(folder) as entries:
+    with log.suppress(OSError), os.scandir(folder) as entries:
         for entry in entries:
-            with contextlib.suppress(OSError):
+            with log.suppress(OSError):
                 if entry.is_file():
                     yield entry.path
                 elif entry.is_dir() and depth and not entry.name.endswith(names.SET_ASIDE):

@@ -11,8 +11,8 @@ from supervise.config import OPTIONS
 def run_options(function: Callable[..., Any]) -> Callable[..., Any]:
     """Pass each option as text or None, by field name; `config.load_options` reads them."""
     for option in reversed(OPTIONS):
-        if option.metavar:
-            function = click.option(f"--{option.name}", metavar=option.metavar, help=option.help)(function)
-        else:
-            function = click.option(f"--{option.name}", is_flag=True, help=option.help)(function)
+        flag = click.option(
+            f"--{option.name}", metavar=option.metavar, is_flag=not option.metavar, help=option.help_with_default
+        )
+        function = flag(function)
     return click.option("--config", metavar="FILE", help="A YAML file of these options.")(function)

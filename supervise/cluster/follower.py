@@ -255,7 +255,7 @@ class Follower(Member):
         self._heard_at, self._awake_when_heard = now, self._awake.elapsed
         if self._complained:
             self._complained = False
-            self.say(f"in contact with {self._leader}.")
+            self.info(f"in contact with {self._leader}.")
 
     def _in_contact(self, now: float) -> bool:
         return now - self._heard_at <= self.pace.unheard
@@ -267,7 +267,7 @@ class Follower(Member):
         if self._is_silent_for(self.pace.lost) and not self._complained and not self.cut_off:
             self._complained = True
             why = self.trouble or ("" if self._board.meeting else NOT_LET_IN)
-            self.say(
+            self.info(
                 f"no word from {self._leader}{f': {why}' if why else ''}. "
                 "Until there is, this node's silence alone stops nothing, and nothing is restarted."
             )

@@ -2,8 +2,9 @@
 
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
+from supervise import log
 from supervise.cluster.coordinator import Alone, Crew
 from supervise.config import Options
 from supervise.errors import SuperviseError
@@ -15,7 +16,7 @@ NO_ADDRESS_REMEDY = (
 )
 
 
-def join_crew(topology: Topology, options: Options, environ: Mapping[str, str], say: Callable[[str], None]) -> Crew:
+def join_crew(topology: Topology, options: Options, environ: Mapping[str, str]) -> Crew:
     """Returns at once: the nodes meet while the job starts."""
     if topology.nnodes == 1:
         return Alone(options.policy)
@@ -29,10 +30,10 @@ def join_crew(topology: Topology, options: Options, environ: Mapping[str, str], 
             f"Node {topology.node_rank} is not among {topology.nnodes} nodes.",
             f"Give a --node-rank from 0 to {topology.nnodes - 1}.",
         )
-    return _join_many(topology, options, environ, say)
+    return _join_many(topology, options, environ)
 
 
-def _join_many(topology: Topology, options: Options, environ: Mapping[str, str], say: Callable[[str], None]) -> Crew:
+def _join_many(topology: Topology, options: Options, environ: Mapping[str, str]) -> Crew:
     from supervise.cluster.endings import Node
     from supervise.cluster.follower import Follower
     from supervise.cluster.intervals import pace_for
@@ -46,7 +47,7 @@ def _join_many(topology: Topology, options: Options, environ: Mapping[str, str],
     pace = pace_for(topology.nnodes, options.policy)
     node = Node(topology.node_rank, os.uname().nodename)
     setting = Setting(
-        node, topology.nnodes, os.urandom(12).hex(), options.policy, pace, Seal(secret, topology, say), say
+        node, topology.nnodes, os.urandom(12).hex(), options.policy, pace, Seal(secret, topology, log.info), log.info
     )
     member = Follower(setting, time.monotonic()) if node.number else Leader(setting, time.monotonic())
     if not topology.coordinator:

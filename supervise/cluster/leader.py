@@ -120,7 +120,7 @@ class Leader(Member):
         if awaited and waited < self._within:
             if starting and waited > self.pace.lost and not self._told_of_wait:
                 self._told_of_wait = True
-                self.say(f"waiting for {name_nodes(awaited)}{self._why_not()}.")
+                self.info(f"waiting for {name_nodes(awaited)}{self._why_not()}.")
             return Wait.PENDING
         self._answering = True
         return Wait.READY if self.parcels or not self.trouble else Wait.HOPELESS
@@ -277,13 +277,13 @@ class Leader(Member):
         if self.cut_off or silent == self._reported:
             return
         if silent - (self._reported or frozenset()):
-            self.say(
+            self.info(
                 f"no word from {name_nodes(sorted(silent))}{self._why_not()}. "
                 "While the job moves on it is left alone, and a hang may go unseen."
             )
             self._reported = silent
         elif not absences:
-            self.say(f"all {self.nnodes} nodes are in contact.")
+            self.info(f"all {self.nnodes} nodes are in contact.")
             self._reported = silent
 
     def _why_not(self) -> str:

@@ -28,7 +28,7 @@ class Setting(NamedTuple):
     policy: Policy
     pace: Pace
     seal: Seal
-    say: Callable[[str], None]
+    info: Callable[[str], None]  # the log's; given, so that a simulation can tell the nodes apart
 
 
 class Wait(Enum):
@@ -39,7 +39,7 @@ class Wait(Enum):
 
 class Member(ABC):
     def __init__(self, setting: Setting, now: float) -> None:
-        self.node, self.nnodes, self.nonce, self.policy, self.pace, self.seal, self.say = setting
+        self.node, self.nnodes, self.nonce, self.policy, self.pace, self.seal, self.info = setting
         self.round = 0
         self.ended: Ended | None = None  # this node's own reason to end the round
         self.outcome: Decision | None = None  # the END that the runtime was given

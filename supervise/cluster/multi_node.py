@@ -10,6 +10,7 @@ from typing import TypeVar
 import msgspec
 from msgspec.structs import replace
 
+from supervise import log
 from supervise.cluster.endings import name_nodes
 from supervise.cluster.follower import Follower
 from supervise.cluster.leader import Leader
@@ -114,7 +115,7 @@ class Many:
         if self._store:
             self._store.kill()
         if ignored := member.seal.ignored:
-            member.say(f"messages ignored: {', '.join(f'{count} {why}' for why, count in sorted(ignored.items()))}.")
+            member.info(f"messages ignored: {', '.join(f'{count} {why}' for why, count in sorted(ignored.items()))}.")
 
     def _gather(
         self, leader: Leader, own: Capture, conclude: Callable[[list[Capture]], Verdict]
@@ -125,6 +126,7 @@ class Many:
             try:
                 theirs[node] = unpacker.capture(msgspec.json.decode(inflate(body), type=PackedCapture))
             except ValueError:
+                log.note_error()
                 leader.seal.ignore("garbled", f"the capture of node {node}")
         absent = [seat.node for seat in leader.roster.others if seat.node.number not in theirs]
         captures = [mark_gaps(own, name_nodes(absent), leader.lost), *map(filed_by_node, theirs.values())]
@@ -136,7 +138,7 @@ class Many:
     def _ask(self, name: str, body: bytes, within: float) -> bool:
         member = self._member
         if len(body) > MAX_BODY_BYTES:
-            member.say(f"this node's part of the {name} is over {MAX_BODY_BYTES >> 20} MiB, and is left out.")
+            member.info(f"this node's part of the {name} is over {MAX_BODY_BYTES >> 20} MiB, and is left out.")
             body = b""
         with self._changed:
             member.ask(name, body, within, time.monotonic())
@@ -156,13 +158,14 @@ class Many:
         try:
             return msgspec.json.decode(inflate(body), type=kind)
         except ValueError:
+            log.note_error()
             self._member.seal.ignore("garbled", f"a {getattr(kind, '__name__', 'value')}")
             return None
 
     def _answer(self, leader: Leader, answer: object) -> bool:
         body = deflate(answer)
         if len(body) > MAX_BODY_BYTES:
-            leader.say(f"the answer for the other nodes is over {MAX_BODY_BYTES >> 20} MiB, and is not sent.")
+            leader.info(f"the answer for the other nodes is over {MAX_BODY_BYTES >> 20} MiB, and is not sent.")
             return False
         with self._changed:
             leader.answer(body)
@@ -196,6 +199,7 @@ class Many:
         except NoTorch as error:
             give_up(member, f"the store needs torch ({error})", "Install supervise beside the job's torch.")
         except Exception as error:  # fail open: the job must not depend on this thread
+            log.note_error()
             give_up(member, f"a fault in supervise ({error!r})", "Please report it.")
         finally:
             store.close()
@@ -206,7 +210,7 @@ class Many:
         if isinstance(member, Leader) and not self._checked_address:
             self._checked_address = True
             if store.is_loopback_by_name():
-                member.say(
+                member.info(
                     f"{store.address} is a loopback address here, which only supervisors on this host can reach. "
                     "For several hosts, give --coordinator this node's network address."
                 )
@@ -237,13 +241,13 @@ class Many:
         with self._changed:
             # The others cannot tell this from a node 0 that is late, and say nothing until they have waited.
             if isinstance(member, Leader) and not member.trouble and not self._closed:
-                member.say(f"{trouble}; trying again. The job runs on.")
+                member.info(f"{trouble}; trying again. The job runs on.")
             member.trouble = trouble
 
 
 def give_up(member: Leader | Follower, why: str, remedy: str) -> None:
     member.cut_off = True
-    member.say(
+    member.info(
         f"cannot coordinate with the other nodes: {why}. The job runs, but no hang will be stopped "
         f"and nothing restarted. {remedy}"
     )

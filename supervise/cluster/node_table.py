@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
+from supervise import log
 from supervise.cluster.absence import NEVER, Absence, Motion, weigh
 from supervise.cluster.endings import Ended, Node
 from supervise.cluster.intervals import Pace, Stopwatch
@@ -88,6 +89,7 @@ class Roster:
         try:
             return self._unpacker.with_records(sample, seat.records) if seat.records else sample
         except ValueError:
+            log.note_error()
             self._seal.ignore("garbled", digest_key(seat.node.number))
             return sample
 

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 import msgspec
 
+from supervise import log
 from supervise.cluster.messages import SCHEMA
 from supervise.model.record import Record
 from supervise.model.topology import Topology
@@ -30,10 +31,10 @@ HINTS = {
 class Seal:
     """Signs for one run and one key, so that a message is worth nothing anywhere else. Counts what it ignores."""
 
-    def __init__(self, secret: str, topology: Topology, say: Callable[[str], None]) -> None:
+    def __init__(self, secret: str, topology: Topology, info: Callable[[str], None]) -> None:
         run = f"{topology.nnodes} {topology.run_id}".encode(errors="surrogateescape")
         self._key = hmac.digest(secret.encode(errors="surrogateescape"), run, hashlib.sha256)
-        self._say = say
+        self._info = info
         self._last_seen: dict[str, int] = {}
         self.ignored: Counter[str] = Counter()
 
@@ -64,13 +65,14 @@ class Seal:
             try:
                 return msgspec.json.decode(header, type=kind), body
             except ValueError:
+                log.note_error()
                 self.ignore("garbled", key)
         return None
 
     def ignore(self, why: str, key: str) -> None:
         self.ignored[why] += 1
         if self.ignored[why] == 1:
-            self._say(f"ignored a {why} message ({key}): {HINTS[why]}.")
+            self._info(f"ignored a {why} message ({key}): {HINTS[why]}.")
 
     def _sign(self, key: str, content: bytes) -> bytes:
         return hmac.digest(self._key, key.encode() + b"\n" + content, hashlib.sha256)

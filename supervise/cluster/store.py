@@ -6,12 +6,13 @@ import os
 import select
 import shutil
 import socket
-import subprocess
 import sys
 import time
 from collections.abc import Mapping, Sequence
 
+from supervise import log
 from supervise.cluster import sidecar
+from supervise.system.helpers import Helper, end_helper, start_helper
 
 LEAN_LOAD_WITHIN, WHOLE_LOAD_WITHIN = 60.0, 300.0  # torch may come from a cold network filesystem
 CONNECT_WITHIN = 30.0
@@ -52,7 +53,7 @@ class Store:
         }
         self._within = within
         self._lean = True
-        self._process: subprocess.Popen[bytes] | None = None
+        self._process: Helper | None = None
         self._requests = self._replies = -1
         self._connected = False
         self._killed = False
@@ -68,6 +69,7 @@ class Store:
         try:
             found = socket.getaddrinfo(self._host, None, type=socket.SOCK_STREAM)
         except (OSError, UnicodeError):
+            log.note_error()
             return False
         return str(min(found)[4][0]).startswith(("127.", "::1"))
 
@@ -94,12 +96,12 @@ class Store:
         """From any thread: end the sidecar for good, and so any call that waits for it."""
         self._killed = True
         if process := self._process:
-            _end(process)
+            end_helper(process)
 
     def close(self) -> None:
         process, self._process, self._connected = self._process, None, False
         if process:
-            _end(process)
+            end_helper(process)
             os.close(self._requests)
             os.close(self._replies)
 
@@ -116,14 +118,7 @@ class Store:
                 theirs.callback(os.close, stdout)
                 ours.callback(os.close, self._replies)
                 os.set_blocking(self._requests, False)
-                self._process = subprocess.Popen(
-                    command,
-                    stdin=stdin,
-                    stdout=stdout,
-                    stderr=subprocess.DEVNULL,
-                    env=self._environment,
-                    start_new_session=True,
-                )
+                self._process = start_helper(command, self._environment, stdin, stdout)
             except OSError as error:
                 raise StoreDown(f"its sidecar cannot start: {error.strerror}") from None
             ours.pop_all()
@@ -177,9 +172,3 @@ def _wait(descriptor: int, event: int, deadline: float) -> None:
     # The second look is for a sidecar that was suspended along with us.
     if not poller.poll(max(deadline - time.monotonic(), 0) * 1000) and not poller.poll(500):
         raise TimeoutError
-
-
-def _end(process: subprocess.Popen[bytes]) -> None:
-    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-        process.kill()
-        process.wait(1)

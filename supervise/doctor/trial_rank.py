@@ -3,7 +3,6 @@
 import contextlib
 import os
 import secrets
-import subprocess
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -21,7 +20,7 @@ from supervise.model.record import Record
 from supervise.observe.environment import job_environment
 from supervise.observe.probes import Probes
 from supervise.system.deadline import call_within
-from supervise.system.helpers import find_program
+from supervise.system.helpers import Helper, end_helper, find_program, start_helper
 
 SCRIPT = Path(__file__).with_name("trials") / "rank.py"
 START_SECONDS = 180.0
@@ -98,9 +97,8 @@ def start_patient(python: str, environ: Mapping[str, str]) -> Iterator[Patient]:
         errors = stack.enter_context(open(folder / "stderr", "w+b"))
         environment = job_environment(environ, Options(), folder, 0, address) | recorder_environment(environ, folder)
         try:
-            pipe = subprocess.PIPE
-            process = subprocess.Popen([python, SCRIPT], stdin=pipe, stdout=pipe, stderr=errors, env=environment)
-            stack.callback(_end, process)
+            process = start_helper([python, SCRIPT], environment, stderr=errors.fileno())
+            stack.callback(end_helper, process)
             facts = call_within(START_SECONDS, lambda: _read_facts(process))
         except OSError as error:  # TimeoutError too
             facts = Facts(error=error.strerror or str(error))
@@ -108,16 +106,8 @@ def start_patient(python: str, environ: Mapping[str, str]) -> Iterator[Patient]:
         yield Patient(python, probes, facts or Facts(error=last_line(said)))
 
 
-def _read_facts(process: "subprocess.Popen[bytes]") -> Facts | None:
+def _read_facts(process: Helper) -> Facts | None:
     for line in process.stdout or ():
         with contextlib.suppress(msgspec.DecodeError):  # a site's own start-up code can print too
             return msgspec.json.decode(line, type=Facts)
     return None
-
-
-def _end(process: "subprocess.Popen[bytes]") -> None:
-    if process.stdin:
-        process.stdin.close()
-    process.kill()
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        process.wait(5)

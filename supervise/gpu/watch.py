@@ -1,15 +1,16 @@
-"""The job's GPUs, tick by tick, from the NVML helper's surveys."""
+"""The job's GPUs, tick by tick, from a backend's surveys."""
 
 import socket
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
+from supervise import log
+from supervise.gpu.backend import open_backend
 from supervise.gpu.claims import Claim, claim_devices, visible_devices
 from supervise.gpu.faults import find_faults, weigh_fault
 from supervise.gpu.history import GpuHistory, begin_history, extend_history, memory_left_behind
-from supervise.gpu.nvidia.nvml import NvmlHelper, has_driver_library
 from supervise.model.capture import Process, Role
 from supervise.model.devices import Device, Survey, Usage
 from supervise.model.gpus import GpuActivity, GpuFault, GpuReading, GpuView
@@ -22,28 +23,27 @@ FRESH_WAIT_SECONDS = 2.0
 
 
 class GpuWatch:
-    def __init__(self, environ: Mapping[str, str], say: Callable[[str], None]) -> None:
-        self._environ, self._say = environ, say
-        self._helper = NvmlHelper(environ) if has_driver_library(environ) else None
+    def __init__(self, environ: Mapping[str, str]) -> None:
+        self._environ = environ
+        self._backend = open_backend(environ)
         self._host = socket.gethostname()
         self._pids_are_ours = in_host_pid_namespace()
-        self._said: set[str] = set()
         self._lock = threading.Lock()  # captures read from threads of their own
         self.begin_attempt()
 
     def begin_attempt(self) -> None:
         """The next reading is the baseline. It comes long before a rank can reach a GPU, so nothing waits for it."""
-        self._launched = self._helper.ask() if self._helper else 0.0
+        self._launched = self._backend.ask() if self._backend else 0.0
         self._histories: dict[str, GpuHistory] = {}
         self._worked_before: dict[str, dict[GpuFault, float]] = {}
         self._ranks: dict[int, Process] = {}  # kept when they die: a crash is judged after that
         self._stopped: float | None = None
 
     def read(self, processes: Sequence[Process]) -> GpuView:
-        if not self._helper or not (survey := self._helper.latest):
+        if not self._backend or not (survey := self._backend.latest):
             return GpuView()
         if survey.error:
-            self._say_once(f"GPUs are not watched: NVML cannot be used ({survey.error}).")
+            log.info_once(f"GPUs are not watched: {self._backend.name} cannot be used ({survey.error}).")
         with self._lock:
             claims = self._follow(survey, processes)
             ours = [device for device in survey.devices if device.uuid in claims]
@@ -54,14 +54,14 @@ class GpuWatch:
         if survey.blocked_seconds >= SLOW_START_SECONDS:
             blocked = survey.blocked_seconds
         if blocked:
-            self._say_once("The GPU driver does not answer; GPU readings are unknown until it does.")
+            log.info_once("The GPU driver does not answer; GPU readings are unknown until it does.")
         return GpuView(readings, round(blocked, 1))
 
     def read_fresh(self, processes: Sequence[Process]) -> GpuView:
         """For a capture: the Xid behind a crash is younger than the last tick. Waits two seconds at most."""
-        if self._helper:
-            asked = self._helper.ask()
-            self._helper.wait_for(lambda survey: _is_read_since(survey, asked), FRESH_WAIT_SECONDS)
+        if self._backend:
+            asked = self._backend.ask()
+            self._backend.wait_for(lambda survey: _is_read_since(survey, asked), FRESH_WAIT_SECONDS)
         return self.read(processes)
 
     @property
@@ -70,23 +70,23 @@ class GpuWatch:
         return {pid for history in self._histories.values() for pid in history.own_pids}
 
     def describe(self) -> str:
-        if not self._helper:
+        if not self._backend:
             return "no GPU driver"
-        survey = self._helper.latest
+        survey = self._backend.latest
         if survey and survey.error:
             return f"no GPU readings ({survey.error})"
         if not survey or not survey.devices:
-            return "GPUs through NVML"
+            return f"GPUs through {self._backend.name}"
         visible = visible_devices(survey.devices, self._environ).uuids
         names = Counter(device.name or "GPU" for device in survey.devices if device.uuid in visible)
         return ", ".join(f"{count} x {name}" for name, count in names.items()) or "no visible GPU"
 
     def unreleased(self) -> list[str] | None:
         """After a stop: what the job still holds, or None until a reading from after the stop has come."""
-        if not self._helper or not (survey := self._helper.latest):
+        if not self._backend or not (survey := self._backend.latest):
             return []
         if self._stopped is None:
-            self._stopped = self._helper.ask()
+            self._stopped = self._backend.ask()
         with self._lock:
             claims = self._follow(survey, ())
         ours = [
@@ -104,9 +104,9 @@ class GpuWatch:
         ]
 
     def close(self) -> None:
-        helper, self._helper = self._helper, None
-        if helper:
-            helper.close()
+        backend, self._backend = self._backend, None
+        if backend:
+            backend.close()
 
     def _follow(self, survey: Survey, processes: Sequence[Process]) -> dict[str, Claim]:
         self._ranks |= {each.rank: each for each in processes if each.role is Role.RANK and each.rank is not None}
@@ -150,11 +150,6 @@ class GpuWatch:
             host=self._host,
             bus_id=device.bus_id,
         )
-
-    def _say_once(self, message: str) -> None:
-        if message not in self._said:
-            self._said.add(message)
-            self._say(message)
 
 
 def _is_read_since(survey: Survey, asked: float) -> bool:

@@ -17,6 +17,9 @@ class EndKind(str, Enum):
     NODE_LOST = "node-lost"
 
 
+FAILURES = (EndKind.HUNG, EndKind.CRASHED, EndKind.NODE_LOST)  # each is an incident, and may be restarted
+
+
 class Ending(Record, frozen=True):
     kind: EndKind
     exit_code: int  # unless the job is restarted

@@ -6,14 +6,15 @@ from typing import Any
 
 import msgspec
 
-from supervise.model.run import Run, job_name
-from supervise.model.verdict import Verdict
+from supervise.model.event import Event
+from supervise.model.run import job_name
 from supervise.parse.masking import mask_data, printable
 from supervise.rundir.events import timestamp
 from supervise.rundir.layout import SCHEMA
 
 _LONGEST_LINE = 400
-_HEADLINES = {
+HEADLINES = {
+    "incident": "had an incident ({cause})",
     "started": "started",
     "warning": "needs a look",
     "dump": "was dumped and left running",
@@ -24,10 +25,9 @@ _HEADLINES = {
 }
 
 
-def describe_event(
-    kind: str, run: Run, verdict: Verdict | None, folder: Path | None, reason: str, root: Path
-) -> dict[str, Any]:
+def describe_event(happened: Event, root: Path) -> dict[str, Any]:
     """Every field is always there."""
+    kind, run, reason, verdict, folder, _ = happened
     attempt = run.attempts[-1] if run.attempts else None
     step = attempt.last_step if attempt else None
     if kind == "incident" and run.incidents and run.incidents[-1].step is not None:
@@ -52,7 +52,7 @@ def describe_event(
 
 def _text(event: dict[str, Any]) -> str:
     verdict = event["verdict"] or {}
-    what = _HEADLINES.get(event["event"]) or f"had an incident ({verdict.get('cause', 'unknown')})"
+    what = HEADLINES[event["event"]].format(cause=verdict.get("cause", "unknown"))
     step = "" if event["step"] is None else f" at step {event['step']}"
     code = "" if event["exit_code"] is None else f" Exit code {event['exit_code']}."
     lines = [

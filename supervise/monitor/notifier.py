@@ -1,28 +1,25 @@
 """Carries events to --notify and --on-event, each in a process of its own that nothing waits for."""
 
-import contextlib
 import functools
 import importlib.util
 import os
-import signal
-import subprocess
 import sys
 import threading
 import time
 import urllib.parse
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from supervise import log
 from supervise.config import Options
 from supervise.errors import SuperviseError
-from supervise.model.run import Run
-from supervise.model.verdict import Verdict
-from supervise.monitor.messages import describe_event
+from supervise.model.event import Event
+from supervise.monitor.messages import HEADLINES, describe_event
 from supervise.parse.masking import without_mentions
 from supervise.rundir.directory import RunDirectory
+from supervise.system.helpers import Helper, end_helper, run_helper
 
 DELIVER_WITHIN = 60.0
 CLOSE_WITHIN = 5.0
@@ -38,13 +35,11 @@ _NOTIFIER = "import sys; sys.path[:] = sys.argv[1:]; from supervise.monitor.send
 class Lane:
     """Deliveries go in order while they are quick. A slow one is overtaken."""
 
-    def __init__(self, name: str, say: Callable[[str], None]) -> None:
+    def __init__(self, name: str) -> None:
         self.closing = threading.Event()
         self._name = name
-        self._say = say
         self._threads: list[threading.Thread] = []
-        self._running: set[subprocess.Popen[bytes]] = set()
-        self._said: set[str] = set()
+        self._running: set[Helper] = set()
         self._ended = False
 
     def start(self, delivery: Callable[[], str | None]) -> None:
@@ -64,23 +59,8 @@ class Lane:
         """The exit code, or None if it overran, and its output."""
         if self._ended:
             return None, ""
-        process = subprocess.Popen(
-            command,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE if listen else subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            env={**os.environ, **variables},
-            start_new_session=True,
-        )
-        self._running.add(process)
-        try:
-            output, _ = process.communicate(stdin, DELIVER_WITHIN)
-        except subprocess.TimeoutExpired:
-            _end(process)
-            return None, ""
-        finally:
-            self._running.discard(process)
-        return process.returncode, (output or b"").decode(errors="replace").strip()
+        done = run_helper(command, DELIVER_WITHIN, stdin, {**os.environ, **variables}, listen, self._running)
+        return done.code, done.stdout.decode(errors="replace").strip()
 
     def close(self, deadline: float) -> None:
         for thread in self._threads:
@@ -89,7 +69,7 @@ class Lane:
             self._complain(f"it had not finished {CLOSE_WITHIN:.0f}s after the run, and was ended")
         self._ended = True
         for process in list(self._running):
-            _end(process)
+            end_helper(process)
 
     def _deliver(self, delivery: Callable[[], str | None], before: list[threading.Thread]) -> None:
         for thread in before:
@@ -97,36 +77,36 @@ class Lane:
         try:
             problem = delivery()
         except Exception as error:  # fail open
+            log.note_error()
             problem = f"{type(error).__name__}: {error}"
         if problem:
             self._complain(problem)
 
     def _complain(self, problem: str) -> None:
-        if problem not in self._said and not self._ended:
-            self._said.add(problem)
-            self._say(f"{self._name} failed: {problem}.")
+        if not self._ended:
+            log.info_once(f"{self._name} failed: {problem}.")
 
 
 class Couriers:
     """Only node 0 speaks for the job."""
 
-    def __init__(self, options: Options, directory: RunDirectory, say: Callable[[str], None]) -> None:
+    def __init__(self, options: Options, directory: RunDirectory) -> None:
         self._url = options.notify
         self._hook = options.on_event
         self._directory = directory
-        self._messages = Lane("--notify", say)
-        self._hooks = Lane("--on-event", say)
+        self._messages = Lane("--notify")
+        self._hooks = Lane("--on-event")
         if self._url and not _is_web(self._url) and not importlib.util.find_spec("apprise"):
             raise SuperviseError(
                 "--notify takes only http and https URLs without apprise.",
                 "Run pip install 'supervise-train[notify]'.",
             )
 
-    def send(self, kind: str, run: Run, verdict: Verdict | None, folder: Path | None, reason: str) -> None:
-        directory = self._directory
-        if directory.node:
+    def note_event(self, happened: Event) -> None:
+        kind = happened.kind
+        if self._directory.node or kind not in HEADLINES:
             return
-        event = functools.partial(describe_event, kind, run, verdict, folder, reason, directory.path)
+        event = functools.partial(describe_event, happened, self._directory.path)
         if self._url and kind in _NOTIFIED:
             self._messages.start(lambda: self._notify(without_mentions(event())))
         elif self._url and kind == "started" and not _is_web(self._url):
@@ -168,15 +148,8 @@ class Couriers:
 def _is_web(url: str) -> bool:
     if not url.lower().startswith(("http://", "https://")):
         return False
-    with contextlib.suppress(ValueError):
+    with log.suppress(ValueError):
         parts = urllib.parse.urlsplit(url)
         if parts.hostname and parts.port != 0:
             return True
     raise SuperviseError("The --notify URL has no valid host and port.", "Give one like https://example.com/hook.")
-
-
-def _end(process: "subprocess.Popen[bytes]") -> None:
-    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-        if process.poll() is None:
-            os.killpg(process.pid, signal.SIGKILL)
-            process.wait(1)

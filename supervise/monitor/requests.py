@@ -3,11 +3,13 @@
 import os
 import re
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
+from supervise import log
 from supervise.errors import SuperviseError
+from supervise.model.durations import format_duration
 from supervise.rundir import files, layout
+from supervise.rundir.directory import RunDirectory
 from supervise.rundir.lock import is_held
 from supervise.rundir.reader import find_run, other_live_runs
 
@@ -74,17 +76,44 @@ def send_request(root: Path, kind: str, seconds: float = 0) -> None:
         request.unlink(missing_ok=True)
 
 
-def take_requests(root: Path) -> Iterator[tuple[str, float]]:
-    """Each is removed, which is the answer, after the caller has acted on it."""
-    folder = root / layout.REQUESTS
-    try:
-        names = os.listdir(folder)
-    except FileNotFoundError:
-        folder.mkdir(0o700)
-        return
-    for name in sorted(names):
-        found = _NAME.fullmatch(name)
-        # The lock's owner is us as this filesystem names us, which may squash or map users.
-        if found and (folder / name).lstat().st_uid in (0, os.geteuid(), (root / layout.LOCK).stat().st_uid):
-            yield found[1], int(found[2]) / 1000
-            (folder / name).unlink(missing_ok=True)
+class ControlRequests:
+    """The supervisor's end: what has been asked for. Requests are taken on the run directory's thread."""
+
+    def __init__(self, directory: RunDirectory) -> None:
+        self.taken = 0
+        self._directory = directory
+        self._snoozed_until = 0.0
+        self._dump_requested = False
+        directory.writer.repeat(self._take_all)
+
+    @property
+    def snoozed_for(self) -> float:
+        return max(self._snoozed_until - time.monotonic(), 0)
+
+    def take_dump_request(self) -> bool:
+        if requested := self._dump_requested:
+            self._dump_requested = False
+        return requested
+
+    def _take_all(self) -> None:
+        root = self._directory.path
+        try:
+            names = os.listdir(folder := root / layout.REQUESTS)
+        except FileNotFoundError:
+            folder.mkdir(0o700)
+            return
+        for name in sorted(names):
+            found = _NAME.fullmatch(name)
+            # The lock's owner is us as this filesystem names us, which may squash or map users.
+            if found and (folder / name).lstat().st_uid in (0, os.geteuid(), (root / layout.LOCK).stat().st_uid):
+                self._take(found[1], int(found[2]) / 1000)
+                (folder / name).unlink(missing_ok=True)  # which is the answer
+
+    def _take(self, kind: str, seconds: float) -> None:
+        if kind == "snooze":
+            self._snoozed_until = time.monotonic() + seconds
+            log.info(f"snoozed: no stop for {format_duration(seconds)}." if seconds else "the snooze is over.")
+        else:
+            self._dump_requested = True
+        self._directory.event("request", request=kind, seconds=seconds)
+        self.taken += 1

@@ -1,6 +1,5 @@
 """--http: /metrics and /healthz."""
 
-import contextlib
 import importlib.util
 import socket
 import socketserver
@@ -11,6 +10,7 @@ from typing import Any
 
 import msgspec
 
+from supervise import log
 from supervise.errors import SuperviseError
 from supervise.model.run import Run
 from supervise.model.sample import Sample
@@ -39,7 +39,7 @@ class Server(socketserver.ThreadingTCPServer):
         threading.Thread(target=self._serve, name="http", daemon=True).start()
 
     def _serve(self) -> None:
-        with contextlib.suppress(OSError, ValueError):
+        with log.suppress(OSError, ValueError):
             while self.fileno() >= 0:
                 self.handle_request()  # sleeps until a client comes, where serve_forever polls
 
@@ -55,7 +55,7 @@ class Server(socketserver.ThreadingTCPServer):
         """A client that leaves early is not worth a traceback in the job's output."""
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):
+        with log.suppress(OSError):
             self.socket.shutdown(socket.SHUT_RDWR)
         self.server_close()
 
@@ -94,7 +94,7 @@ class _Handler(BaseHTTPRequestHandler):
         """Stderr is the job's."""
 
 
-def serve(address: tuple[str, int], view: View, directory: RunDirectory, say: Callable[[str], None]) -> Server | None:
+def serve(address: tuple[str, int], view: View, directory: RunDirectory) -> Server | None:
     if not importlib.util.find_spec("prometheus_client"):
         raise SuperviseError("--http needs prometheus-client.", "Run pip install 'supervise-train[metrics]'.")
     try:
@@ -103,5 +103,5 @@ def serve(address: tuple[str, int], view: View, directory: RunDirectory, say: Ca
         problem = f"--http cannot listen on {address[0]}:{address[1]}: {getattr(error, 'strerror', None) or error}."
     if directory.node == 0:
         raise SuperviseError(problem, "Give another port, or an address of this machine.")
-    say(f"{problem} Node 0 serves the whole job's metrics.")  # several supervisors can share a machine
+    log.info(f"{problem} Node 0 serves the whole job's metrics.")  # several supervisors can share a machine
     return None

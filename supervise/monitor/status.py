@@ -1,67 +1,38 @@
-"""How the outside sees a live run and speaks to it: status, requests, metrics, messages and the hook."""
+"""The state of a live run, for status.json and --http."""
 
 import time
-from collections.abc import Callable
-from pathlib import Path
-from typing import TYPE_CHECKING
 
 import msgspec
 
-from supervise.config import Options
 from supervise.judge.clocks import dump_limit
 from supervise.model.decision import Action, Decision
-from supervise.model.durations import format_duration
+from supervise.model.event import Event
+from supervise.model.policy import Policy
 from supervise.model.run import Run
 from supervise.model.sample import Sample
 from supervise.model.status import Status
-from supervise.model.verdict import Verdict
 from supervise.monitor.ranks import Movement, phase_of, rank_rows
-from supervise.monitor.requests import take_requests
+from supervise.monitor.requests import ControlRequests
 from supervise.parse.masking import mask, masked_json, printable
 from supervise.rundir import files, layout
 from supervise.rundir.directory import RunDirectory
 from supervise.rundir.lock import status_period
 
-if TYPE_CHECKING:
-    from supervise.monitor.notifier import Couriers
-    from supervise.monitor.server import Server
 
+class StatusPublisher:
+    """Keeps status.json current. Nothing here waits or raises. Close it before the run directory."""
 
-class Outlets:
-    """After the constructor only `close` waits, and nothing raises. Close it before the run directory."""
-
-    def __init__(self, options: Options, run_directory: RunDirectory, say: Callable[[str], None]) -> None:
-        self._directory = run_directory
-        self._say = say
-        self._policy = options.policy
+    def __init__(self, directory: RunDirectory, policy: Policy, requests: ControlRequests) -> None:
+        self._directory = directory
+        self._policy = policy
+        self._requests = requests
         self._run = Run(command=())
         self._latest: tuple[Sample, Decision, float] | None = None
         self._movement = Movement()
-        self._hung = False
-        self._restarting = False
-        self._snoozed_until = 0.0
-        self._dump_requested = False
+        self._hung = self._restarting = False
         self._status_due = 0.0
-        self._couriers: Couriers | None = None
-        self._server: Server | None = None
-        if options.notify or options.on_event:
-            from supervise.monitor import notifier
-
-            self._couriers = notifier.Couriers(options, run_directory, say)
-        if options.http:
-            from supervise.monitor import server
-
-            self._server = server.serve(options.http, self._view, run_directory, say)
-        run_directory.writer.repeat(self._attend)
-
-    @property
-    def snoozed(self) -> bool:
-        return time.monotonic() < self._snoozed_until
-
-    def take_dump_request(self) -> bool:
-        if requested := self._dump_requested:
-            self._dump_requested = False
-        return requested
+        self._requests_shown = 0
+        directory.writer.repeat(self._write_if_due)
 
     def publish(self, run: Run, sample: Sample, decision: Decision) -> None:
         before = self._latest
@@ -74,28 +45,20 @@ class Outlets:
         if not before or decision.action is not Action.WATCH:
             self._status_due = 0.0
 
-    def announce(
-        self, kind: str, run: Run, verdict: Verdict | None = None, folder: Path | None = None, reason: str = ""
-    ) -> None:
-        self._run = run
-        self._restarting |= kind == "restart"
-        if self._couriers:
-            self._couriers.send(kind, run, verdict, folder, reason)
+    def note_event(self, event: Event) -> None:
+        self._run = event.run
+        self._restarting |= event.kind == "restart"
 
     def close(self) -> None:
         self._directory.writer.stop_repeating()
         self._directory.writer.submit(lambda: self._write_status(closed=True))
-        if self._couriers:
-            self._couriers.close()
-        if self._server:
-            self._server.close()
 
-    def _view(self) -> tuple[Run, Status, Sample | None]:
+    def view(self) -> tuple[Run, Status, Sample | None]:
         return self._run, self._status(), self._latest[0] if self._latest else None
 
     def _status(self, closed: bool = False) -> Status:
         now = time.time()
-        snoozed_for = round(max(self._snoozed_until - time.monotonic(), 0), 1)
+        snoozed_for = round(self._requests.snoozed_for, 1)
         status = Status(host=self._run.host, written=now, closed=closed, snoozed_for=snoozed_for)
         if not self._latest:
             return status
@@ -115,16 +78,9 @@ class Outlets:
 
     # What follows runs on the writer's thread.
 
-    def _attend(self) -> None:
-        for kind, seconds in take_requests(self._directory.path):
-            if kind == "snooze":
-                self._snoozed_until = time.monotonic() + seconds
-                self._say(f"snoozed: no stop for {format_duration(seconds)}." if seconds else "the snooze is over.")
-            else:
-                self._dump_requested = True
-            self._directory.event("request", request=kind, seconds=seconds)
-            self._status_due = 0.0
-        if time.monotonic() >= self._status_due:
+    def _write_if_due(self) -> None:
+        if time.monotonic() >= self._status_due or self._requests_shown != self._requests.taken:
+            self._requests_shown = self._requests.taken
             ranks = len(self._latest[0].ranks) if self._latest else 0
             self._status_due = time.monotonic() + status_period(ranks) - 0.2
             self._write_status()

@@ -1,11 +1,11 @@
 """Progress that shows only in files: output that the job sends to one, and the user's heartbeat file."""
 
-import contextlib
 import os
 import stat
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from supervise import log
 from supervise.model.capture import LogText
 from supervise.observe.output import TAIL_BYTES, OutputWatch
 from supervise.system.deadline import Pending
@@ -42,6 +42,7 @@ class FileWatch:
         try:
             appended = self._reading.result(_PATIENCE)
         except TimeoutError:
+            log.note_error()
             return []
         self._reading = None
         return appended
@@ -51,12 +52,12 @@ class FileWatch:
             self._feel_heartbeat(self._heartbeat)
         files: dict[tuple[int, int], tuple[str, set[int]]] = {}
         for path, rank in streams.items():
-            with contextlib.suppress(OSError):
+            with log.suppress(OSError):
                 if stat.S_ISREG((status := os.stat(path)).st_mode):
                     files.setdefault((status.st_dev, status.st_ino), (path, set()))[1].add(rank)
         appended = []
         for identity, (path, ranks) in files.items():
-            with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
+            with log.suppress(OSError), open(path, "rb", buffering=0) as file:
                 size = file.seek(0, os.SEEK_END)
                 known = min(self._offsets.get(identity, max(size - self._backlog, 0)), size)
                 start = file.seek(max(known, size - _READ_BYTES))
@@ -76,6 +77,7 @@ class FileWatch:
         except (FileNotFoundError, NotADirectoryError):
             self._last_beat = self._last_beat or "absent"
         except OSError:
+            log.note_error()
             return
         else:
             beat = (status.st_ino, status.st_mtime_ns, status.st_size)
@@ -96,7 +98,7 @@ def _redirected_streams(pids_by_rank: Mapping[int, int]) -> dict[str, int]:
     streams = {}
     for rank, pid in pids_by_rank.items():
         for path in (f"/proc/{pid}/fd/1", f"/proc/{pid}/fd/2"):
-            with contextlib.suppress(OSError):
+            with log.suppress(OSError):
                 if (target := os.readlink(path)).startswith("/") and not target.startswith(("/dev/pts", "/dev/null")):
                     streams[path] = rank
     return streams

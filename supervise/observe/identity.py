@@ -1,9 +1,9 @@
 """What a process says about itself: its command line, environment and threads."""
 
-import contextlib
 import os
 from typing import NamedTuple
 
+from supervise import log
 from supervise.model.capture import Process
 from supervise.parse.masking import learn_secrets
 from supervise.system.procfs import Stat, thread_names
@@ -36,7 +36,7 @@ def describe(stat: Stat) -> Found:
     command: list[str] = []
     environment: dict[str, str] = {}
     program = ""
-    with contextlib.suppress(psutil.Error, OSError):
+    with log.suppress(psutil.Error, OSError):
         live = psutil.Process(stat.pid)
         command = live.cmdline()
         program = os.readlink(f"/proc/{stat.pid}/exe")

@@ -2,6 +2,7 @@
 
 import os
 
+from supervise import log
 from supervise.errors import SuperviseError
 from supervise.model.capture import Process
 from supervise.observe.identity import describe
@@ -34,6 +35,7 @@ def _describe(stat: Stat) -> Process:
     try:
         return call_within(1, lambda: describe(stat)).process
     except TimeoutError:
+        log.note_error()
         return Process(stat.pid, stat.started, stat.parent, stat.name)
 
 

@@ -1,22 +1,24 @@
 """The watchdog's end of the probes' connections."""
 
-import contextlib
 import json
 import os
 import selectors
 import socket
 import struct
 import time
-from collections.abc import Callable, Collection
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
+from supervise import log
 from supervise.model.collectives import Records
-from supervise.model.stacks import Snapshot
+from supervise.model.stacks import Snapshot, Thread
 
 _MAX_MESSAGE_BYTES = 256 << 20
 _CREDENTIALS = struct.Struct("3i")
+
+Reply = TypeVar("Reply")
 
 
 class Identity(msgspec.Struct):
@@ -52,8 +54,8 @@ class _Message(msgspec.Struct):
     note: dict[str, Any] | None = None
     question: dict[str, Any] | None = None
     finished: bool = False
-    stacks: Snapshot | None = None
-    records: _Dumps | None = None
+    error: str = ""  # one that the probe has ignored
+    reply: msgspec.Raw = msgspec.Raw()
 
 
 class Peer:
@@ -63,7 +65,7 @@ class Peer:
         self.status = Status()
         self.counted_at: dict[str, float] = {}  # when each group's counter last rose
         self.unread = bytearray()
-        self.answer: _Message | None = None
+        self.reply = b""
         self.owed = False  # it has yet to answer a request
 
     @property
@@ -84,7 +86,7 @@ class Probes:
         self._is_ours = is_ours
         self._selector = selectors.DefaultSelector()
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
-        with contextlib.suppress(OSError):  # the job is then watched from outside only
+        with log.suppress(OSError):  # the job is then watched from outside only
             self._listener.bind(f"\0{address}-probe")
             self._listener.listen(1024)
             self._selector.register(self._listener, selectors.EVENT_READ)
@@ -106,7 +108,7 @@ class Probes:
 
     def answer(self, pid: int, question: dict[str, Any], answer: object) -> None:
         if (peer := self.peers.get(pid)) and peer.connection:
-            with contextlib.suppress(OSError):
+            with log.suppress(OSError):
                 _send(peer.connection, {"to": question, "answer": answer})
 
     def forget_ended(self, but: Collection[int]) -> None:
@@ -121,7 +123,7 @@ class Probes:
                 self._read(*key.data)
 
     def stacks(self, pids: Collection[int], within: float) -> dict[int, Snapshot]:
-        return {pid: answer.stacks for pid, answer in self._ask("stacks", pids, within).items() if answer.stacks}
+        return {pid: stacks for pid, stacks in self.request("stacks", tuple[Thread, ...], pids, within) if stacks}
 
     def records(
         self, pids: Collection[int], within: float, thin: Callable[[Records], Records] = lambda whole: whole
@@ -133,9 +135,9 @@ class Probes:
         from supervise.parse.recorder import read_records  # not needed until a stall
 
         found = {}
-        for pid, answer in self._ask("records", pids, within).items():
-            told, records = answer.records or _Dumps(), None
-            with contextlib.suppress(ValueError):
+        for pid, told in self.request("records", _Dumps, pids, within):
+            records = None
+            with log.suppress(ValueError):
                 entries = (entry for dump in told.dumps for entry in read_records(dump).collectives)
                 records = thin(Records(tuple(entries), told.members)) if told.dumps else None
             found[pid] = Wait(records, told.call_timeout)
@@ -147,25 +149,30 @@ class Probes:
         self._selector.close()
         self._listener.close()
 
-    def _ask(self, request: str, pids: Collection[int], within: float) -> dict[int, _Message]:
-        """A probe that cannot run (a held GIL, a stopped rank) is not asked or waited for again until it answers."""
+    def request(
+        self, name: str, kind: type[Reply], pids: Collection[int], within: float
+    ) -> Iterator[tuple[int, Reply]]:
+        """`name` is one of the reporter's requests.
+
+        A probe that cannot run (a held GIL, a stopped rank) is not asked or waited for again until it answers.
+        """
         self.poll()
         asked = {}
         for pid in pids:
             if (peer := self.peers.get(pid)) and peer.connection and not peer.owed:
-                with contextlib.suppress(OSError):
-                    _send(peer.connection, {"request": request})
-                    peer.answer, peer.owed, asked[pid] = None, True, peer
+                with log.suppress(OSError):
+                    _send(peer.connection, {"request": name})
+                    peer.reply, peer.owed, asked[pid] = b"", True, peer
         deadline = time.monotonic() + within
         while any(peer.owed and peer.connection for peer in asked.values()) and time.monotonic() < deadline:
             self.poll(deadline - time.monotonic())
-        answers = {pid: peer.answer for pid, peer in asked.items() if peer.answer}
-        for peer in asked.values():
-            peer.answer = None
-        return answers
+        for pid, peer in asked.items():
+            reply, peer.reply = peer.reply, b""
+            with log.suppress(msgspec.MsgspecError):
+                yield from [(pid, msgspec.json.decode(reply, type=kind))] if reply else ()
 
     def _accept(self) -> None:
-        with contextlib.suppress(OSError):
+        with log.suppress(OSError):
             while True:
                 connection, _ = self._listener.accept()
                 credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
@@ -187,6 +194,7 @@ class Probes:
             except BlockingIOError:
                 return
             except OSError:
+                log.note_error()
                 data = b""
             peer.unread += data
             if not data or len(peer.unread) > _MAX_MESSAGE_BYTES:
@@ -194,10 +202,13 @@ class Probes:
             elif b"\n" in data:
                 *lines, peer.unread = peer.unread.split(b"\n")
                 for line in lines:
-                    with contextlib.suppress(msgspec.MsgspecError, ValueError, TypeError):
+                    with log.suppress(msgspec.MsgspecError, ValueError, TypeError):
                         self._take(pid, peer, _decode(line))
 
     def _take(self, pid: int, peer: Peer, message: _Message) -> None:
+        if message.error:
+            log.debug("the probe ignored an error", pid=pid, exception=message.error)
+            return
         self.has_reported |= not message.finished
         if message.identity:
             peer.identity = message.identity
@@ -216,7 +227,7 @@ class Probes:
         elif message.finished:
             self.finished[pid] = None
         else:
-            peer.answer, peer.owed = message, False
+            peer.reply, peer.owed = bytes(message.reply), False
 
     def _hang_up(self, peer: Peer) -> None:
         if peer.connection:
@@ -226,7 +237,7 @@ class Probes:
 
 
 def _decode(line: bytes | bytearray) -> _Message:
-    if line.startswith((b'{"note"', b'{"question"')):  # these may hold a path that is not UTF-8
+    if line.startswith((b'{"note"', b'{"question"', b'{"error"')):  # these may hold a path that is not UTF-8
         return _Message(**json.loads(line))
     return msgspec.json.decode(line, type=_Message)
 

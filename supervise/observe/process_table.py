@@ -1,12 +1,12 @@
 """The job's processes and their roles, kept up to date, and the ranks that have gone."""
 
-import contextlib
 import functools
 import time
 from collections.abc import Mapping
 
 from msgspec.structs import replace
 
+from supervise import log
 from supervise.model.capture import Process, Role
 from supervise.observe.identity import Found, communicates, describe
 from supervise.observe.roles import Cast, assign_roles
@@ -79,7 +79,7 @@ class Roster:
         for stat, entry in zip(self.stats.values(), self._entries.values(), strict=True):
             if entry.asking is None and (now - entry.first_seen < _YOUTH or stat.name != entry.name):
                 entry.name, entry.asking = stat.name, Pending(functools.partial(describe, stat))
-                with contextlib.suppress(TimeoutError):
+                with log.suppress(TimeoutError):
                     entry.asking.result(now + _DESCRIBE_PATIENCE - time.monotonic())
             if entry.asking and entry.asking.done:
                 found, entry.asking = entry.asking.result(0), None

@@ -1,10 +1,11 @@
 """Bytes moved over TCP. /proc/PID/io leaves out send and recv, so a download into memory would look like sleep."""
 
-import contextlib
 import os
 import socket
 import struct
 from collections.abc import Iterable, Iterator
+
+from supervise import log
 
 _NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _DUMP_REQUEST = 4, 20, 0x301
 _INET_DIAG_INFO = 2
@@ -26,6 +27,7 @@ class SocketMeter:
         try:
             totals = dict(pair for family in (socket.AF_INET, socket.AF_INET6) for pair in _tcp_totals(family))
         except (OSError, struct.error):  # a sandbox without netlink: reads and writes still count
+            log.note_error()
             return {}
         before, self._totals = self._totals, totals
         if before is None:
@@ -35,9 +37,9 @@ class SocketMeter:
 
 
 def _socket_inodes(pid: int) -> Iterator[int]:
-    with contextlib.suppress(OSError):
+    with log.suppress(OSError):
         for descriptor in os.listdir(f"/proc/{pid}/fd"):
-            with contextlib.suppress(OSError):
+            with log.suppress(OSError):
                 if (target := os.readlink(f"/proc/{pid}/fd/{descriptor}")).startswith("socket:["):
                     yield int(target[8:-1])
 

@@ -1,6 +1,6 @@
 """Where this supervisor runs, and its place among those of its job."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from supervise.config import Options
 from supervise.platforms import kubernetes, launchers
@@ -8,9 +8,7 @@ from supervise.platforms.base import Platform
 from supervise.platforms.placement import Hint, combine, environment_hint, fill_placeholders, to_topology
 
 
-def detect(
-    options: Options, command: Sequence[str], environ: Mapping[str, str], say: Callable[[str], None]
-) -> Platform:
+def detect(options: Options, command: Sequence[str], environ: Mapping[str, str]) -> Platform:
     launcher = launchers.find_launcher(command, environ)
     launchers.refuse_remote_launchers(launcher)
     allocation = None
@@ -41,5 +39,5 @@ def detect(
     if allocation:
         from supervise.platforms.slurm import Slurm
 
-        return Slurm(platform, allocation, options, environ, say)
-    return kubernetes.Kubernetes(platform, environ, say) if in_pod else platform
+        return Slurm(platform, allocation, options, environ)
+    return kubernetes.Kubernetes(platform, environ) if in_pod else platform

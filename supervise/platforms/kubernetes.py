@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from supervise.errors import SuperviseError
@@ -38,18 +38,17 @@ def pod_hint(environ: Mapping[str, str]) -> Hint:
 
 
 class Kubernetes(Platform):
-    def __init__(self, plain: Platform, environ: Mapping[str, str], say: Callable[[str], None]) -> None:
+    def __init__(self, plain: Platform, environ: Mapping[str, str]) -> None:
         super().__init__(plain.topology, plain.command, plain.environment, stop_budget=_grace_period(environ))
         self._log = environ.get(LOG_VARIABLE)
-        self._say = say
 
     def finish(self, run: Run, verdict: Verdict | None, exit_code: int) -> int:
         if self._log or os.path.exists(DEFAULT_LOG):
             try:
-                with open(self._log or DEFAULT_LOG, "wb") as log:
-                    log.write(termination_message(run, verdict, exit_code))
+                with open(self._log or DEFAULT_LOG, "wb") as file:
+                    file.write(termination_message(run, verdict, exit_code))
             except OSError as error:
-                self._say(f"cannot write the termination message to {error.filename}: {error.strerror}.")
+                log.info(f"cannot write the termination message to {error.filename}: {error.strerror}.")
         return exit_code
 
 

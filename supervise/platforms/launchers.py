@@ -1,12 +1,12 @@
 """What a torchrun, accelerate or deepspeed command says about the nodes of its job."""
 
-import contextlib
 import os
 import re
 import shlex
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from supervise import log
 from supervise.errors import SuperviseError
 from supervise.platforms.placement import TORCH_PORT, Hint, whole_number
 from supervise.system.deadline import call_within
@@ -134,7 +134,7 @@ def _hint(settings: Mapping[str, str], nnodes: str, node_rank: str, host: str, p
 def _unwrap_shell(command: Sequence[str]) -> list[str]:
     for index, word in enumerate(command[:-2]):
         if os.path.basename(word) in _SHELLS and re.fullmatch(r"-[a-z]*c", command[index + 1]):
-            with contextlib.suppress(ValueError):
+            with log.suppress(ValueError):
                 inner = shlex.split(command[index + 2].replace("\\\n", " "), comments=True)
                 # `source env.sh && torchrun ...` has not come to the user's script yet.
                 sourced = {at + 1 for at, name in enumerate(inner) if name in ("source", ".")}
@@ -183,4 +183,5 @@ def _read_text(path: str) -> str:
     try:
         return call_within(5, read)
     except OSError:
+        log.note_error()
         return ""

@@ -1,11 +1,11 @@
 """Running in a SLURM job: pass on its warning, stop in time, and requeue."""
 
-import contextlib
 import os
 import signal
 import time
 from collections.abc import Callable, Mapping, Sequence
 
+from supervise import log
 from supervise.config import Options
 from supervise.errors import EXIT_RETRY_ELSEWHERE, EXIT_SIGNAL_BASE
 from supervise.model.capture import Process, Role
@@ -37,12 +37,11 @@ class Slurm(Platform):
         allocation: Allocation,
         options: Options,
         environ: Mapping[str, str],
-        say: Callable[[str], None],
     ) -> None:
         run_dir = allocation.run_dir(plain.topology, plain.command)
         topology = reachable_by_peers(plain.topology, allocation, environ)
         super().__init__(topology, plain.command, plain.environment, run_dir, KILL_WAIT)
-        self._allocation, self._options, self._environ, self._say = allocation, options, environ, say
+        self._allocation, self._options, self._environ = allocation, options, environ
         self.merges_output = allocation.step is not None
         self._controller = Controller(allocation.name, environ)
         self._ranks_when_warned: set[tuple[int, int]] = set()
@@ -66,7 +65,7 @@ class Slurm(Platform):
         try:
             return call_within(10, lambda: secret_from_home(environ, self.topology.run_id))
         except OSError as error:
-            self._say(f"no secret could be made for this job ({error}). Export SUPERVISE_SECRET before srun.")
+            log.info(f"no secret could be made for this job ({error}). Export SUPERVISE_SECRET before srun.")
             return None
 
     def on_signal(self, number: int, processes: Sequence[Process]) -> bool:
@@ -86,7 +85,7 @@ class Slurm(Platform):
         """Preemption with a grace time begins with a SIGTERM like any other: only the controller can tell."""
         state = None
         try:
-            with contextlib.suppress(SlurmError):
+            with log.suppress(SlurmError):
                 state = self._controller.job_state(PREEMPTION_CHECK)
         finally:
             self._sigterm_checked = True
@@ -106,7 +105,7 @@ class Slurm(Platform):
         try:
             state = self._controller.job_state()
         except SlurmError as error:
-            self._say(f"SLURM's warning came, but {error}. The job runs on.")
+            log.info(f"SLURM's warning came, but {error}. The job runs on.")
             return
         if number == signal.SIGUSR1 or state.preempted or requeue.is_near(state.seconds_left):
             self._plan_stop(state)
@@ -120,13 +119,13 @@ class Slurm(Platform):
             news += f", with {format_duration(max(left, 0))} left"
         news += f". Told {self._told} rank(s) here to save." if told else ". No rank here has a handler for it."
         if obstacle := requeue.obstacle(state, self._options, told):
-            self._say(f"{news} The job runs on, and will not be requeued: {obstacle}")
+            log.info(f"{news} The job runs on, and will not be requeued: {obstacle}")
             return
         wait, now = requeue.seconds_until_stop(left, self._options.grace, told), time.monotonic()
         if self._stop_at is None or now + wait < self._stop_at:
             self._stop_by = float("inf") if left is None else now + left - LAST_MOMENT
             self._stop_at = now + wait
-            self._say(f"{news} Stopping {f'within {format_duration(wait)}' if wait else 'now'}, to requeue.")
+            log.info(f"{news} Stopping {f'within {format_duration(wait)}' if wait else 'now'}, to requeue.")
 
     def poll(self, processes: Sequence[Process], saving: Callable[[], bool]) -> Ending | None:
         if self._checking_sigterm and not self._sigterm_checked and not processes:  # SLURM signalled the job too
@@ -163,12 +162,12 @@ class Slurm(Platform):
             if why is requeue.Why.FAULT and not obstacle and self._has_other_work():
                 obstacle = "that would end the rest of the allocation, which still runs. Submit this part again."
             if obstacle:
-                self._say(f"not requeued after {why.value}: {obstacle}")
+                log.info(f"not requeued after {why.value}: {obstacle}")
                 return exit_code
             self._requeue(state, why, self._faulty_hosts(ending, verdict) if why is requeue.Why.FAULT else ())
         except SlurmError as error:
             if told or exit_code == EXIT_RETRY_ELSEWHERE:
-                self._say(f"not requeued: {error}. Submit the job again to resume it.")
+                log.info(f"not requeued: {error}. Submit the job again to resume it.")
             return exit_code
         return exit_code or EXIT_RETRY_ELSEWHERE
 
@@ -197,25 +196,25 @@ class Slurm(Platform):
         controller, job = self._controller, self._allocation.name
         excluded, faulty = [], []
         if faulty_hosts:
-            with contextlib.suppress(SlurmError):
+            with log.suppress(SlurmError):
                 excluded, required = controller.expand(state.excluded), controller.expand(state.required)
                 partition = controller.partition_hosts(state.partition)
                 faulty = requeue.nodes_to_exclude(faulty_hosts, partition, excluded, required, state.nodes)
             if controller.job_state().state != "RUNNING":  # cancelled while we asked
                 return
         # Said first: srun, which carries our output, does not outlive the requeue for long.
-        self._say(
+        log.info(
             f"requeueing job {job} after {why.value} ({state.requeues + 1} of {requeue.max_requeues(self._options)})."
         )
         controller.requeue()
         if faulty:
             try:
                 controller.exclude([*excluded, *faulty])
-                self._say(f"job {job} will not run on {', '.join(faulty)} again.")
+                log.info(f"job {job} will not run on {', '.join(faulty)} again.")
             except SlurmError as error:
-                self._say(f"{', '.join(faulty)} could not be excluded: {error}.")
+                log.info(f"{', '.join(faulty)} could not be excluded: {error}.")
         elif faulty_hosts:
-            self._say(f"{', '.join(faulty_hosts)} is not excluded: SLURM could not place the job without it.")
+            log.info(f"{', '.join(faulty_hosts)} is not excluded: SLURM could not place the job without it.")
 
 
 def _has_time_to_save(state: JobState) -> bool:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import psutil
 from msgspec.structs import replace
 
+from supervise import log
 from supervise.model.topology import Topology
 from supervise.platforms.placement import Hint, derived_port, whole_number
 from supervise.system.deadline import call_within
@@ -100,6 +101,7 @@ def reachable_by_peers(topology: Topology, allocation: Allocation, environ: Mapp
     try:
         return replace(topology, coordinator=(call_within(2, outward_address), port))
     except (OSError, UnicodeError):
+        log.note_error()
         return topology
 
 
@@ -112,6 +114,7 @@ def script_has_other_work(environ: Mapping[str, str]) -> bool:
         others = set(script.children(recursive=True)) - {me, *me.parents(), *me.children(recursive=True)}
         return any(_is_supervisor(process) for process in others)
     except psutil.Error:
+        log.note_error()
         return False
 
 
@@ -119,6 +122,7 @@ def _is_supervisor(process: psutil.Process) -> bool:
     try:
         words = call_within(1, process.cmdline)
     except (psutil.Error, TimeoutError):
+        log.note_error()
         return False
     return "supervise" in map(os.path.basename, words[:3])
 
@@ -129,6 +133,7 @@ def _in_batch_script(environ: Mapping[str, str]) -> bool:
         parent = psutil.Process(whole_number(environ.get("SLURM_TASK_PID"))).parent()
         return bool(parent and re.match(r"slurmstepd.*\.batch\b", " ".join(parent.cmdline())))
     except psutil.Error:
+        log.note_error()
         return False
 
 
@@ -137,6 +142,7 @@ def _has_terminal() -> bool:
     try:
         return psutil.Process(os.getppid()).terminal() is not None
     except psutil.Error:
+        log.note_error()
         return False
 
 

@@ -1,12 +1,13 @@
 """A secret for tasks that the user's own script started without one."""
 
-import contextlib
 import hmac
 import os
 import secrets
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
+
+from supervise import log
 
 
 def secret_from_home(environ: Mapping[str, str], run_id: str) -> str:
@@ -29,5 +30,5 @@ def _create_once(path: Path) -> None:
         draft.write(secrets.token_hex(32) + "\n")
         draft.flush()
         os.fsync(draft.fileno())
-        with contextlib.suppress(FileExistsError):
+        with log.suppress(FileExistsError):
             os.link(draft.name, path)

@@ -6,6 +6,7 @@ import signal
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from supervise import log
 from supervise.model.capture import Process, Role
 from supervise.system.deadline import call_within
 from supervise.system.procfs import handled_signals
@@ -20,6 +21,7 @@ def wide_reach(environ: Mapping[str, str]) -> str | None:
     try:
         config = call_within(2, Path(environ.get("SLURM_CONF") or "/etc/slurm/slurm.conf").read_bytes)
     except OSError:
+        log.note_error()
         return None
     named = re.findall(rb"(?im)^[ \t]*ProctrackType[ \t]*=[ \t]*(?:proctrack/)?(\w+)", config)
     reach = named[-1].decode().lower() if named else None
@@ -41,5 +43,6 @@ def _warn(pid: int, numbers: Sequence[int], reach: str | None) -> bool:
         if number is not None and not has_heard:
             os.kill(pid, number)
     except OSError:
+        log.note_error()
         return False
     return number is not None

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import base64
-import contextlib
 import sys
 from typing import Any, Iterable
+
+from .errors import suppress
 
 
 def counters(c10d: Any) -> dict[str, int]:
     """Operations issued, by group name."""
     found = {}
     for group, name in list(c10d._world.pg_names.items()):
-        with contextlib.suppress(Exception):
+        with suppress(Exception):
             found[str(name)] = int(group._get_sequence_number_for_group())
     return found
 
@@ -25,7 +26,7 @@ def members(c10d: Any) -> dict[str, list[int]]:
 def timeouts(c10d: Any) -> list[float]:
     found = []
     for group in list(c10d._world.pg_names):
-        with contextlib.suppress(Exception):
+        with suppress(Exception):
             found += [group._get_backend(device).options._timeout.total_seconds() for device in group._device_types]
     return sorted(set(found))
 
@@ -53,7 +54,7 @@ def recorder_dumps(c10d: Any) -> list[str]:
         recorders.append("_dump_nccl_trace")
     dumps = []
     for recorder in recorders:
-        with contextlib.suppress(Exception):
+        with suppress(Exception):
             as_json = getattr(native, f"{recorder}_json", None)
             dump = as_json() if as_json else getattr(native, recorder)(True, False, False)
             dumps.append(base64.b64encode(dump).decode())

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
+
+from .errors import suppress
 
 TYPE_CHECKING = False  # importing typing costs every Python of the job 10 ms
 if TYPE_CHECKING:
@@ -26,7 +27,7 @@ def before(owner: Any, name: str, prepare: Callable[[dict[str, Any]], None]) -> 
 
     @functools.wraps(original)
     def call(*args: Any, **kwargs: Any) -> Any:
-        with contextlib.suppress(Exception):
+        with suppress(Exception):
             import inspect
 
             bound = inspect.signature(original).bind(*args, **kwargs)
@@ -46,7 +47,7 @@ def after(owner: Any, name: str, observe: Callable[..., None]) -> None:
     @functools.wraps(original)
     def call(*args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
-        with contextlib.suppress(Exception):
+        with suppress(Exception):
             observe(*args, **kwargs)
         return result
 

@@ -17,6 +17,7 @@ from collections import deque
 from typing import Any, Callable
 
 from . import groups
+from .errors import note_error, suppress, unlogged
 
 _MAX_UNSENT_MESSAGES = 64
 _EXIT_PATIENCE = 5.0
@@ -81,17 +82,19 @@ class Reporter:
 
     def report(self, final: bool = False) -> None:
         status: dict[str, Any] = {**self._status, "final": final, "updates": self.updates}
-        with contextlib.suppress(Exception):
+        with suppress(Exception):
             known = status.get("counters", {})
-            status["counters"] = {**known, **groups.counters(self._c10d)}
+            status["counters"] = {**known, **(groups.counters(self._c10d) if self._c10d else {})}
             if len(status["counters"]) != len(known):
                 status["timeouts"] = groups.timeouts(self._c10d)
-        with contextlib.suppress(Exception):
+        with suppress(Exception):
             step = self._read_step() if self._read_step else None
             status["step"] = None if step is None else int(step)
         if status != self._status and (final or not self._unsent):
             self._status = status
             self.send({"status": status})
+        while unlogged and not self._unsent:
+            self.send({"error": unlogged.popleft()})
 
     def abandon(self) -> None:
         """In a forked child, which has the socket but not the thread."""
@@ -111,27 +114,26 @@ class Reporter:
                 self.report()
                 self._flush()
         except Exception:  # the job matters more than the probe
-            pass
+            note_error()
         finally:
             self._running.release()
             self._answers.put({})
 
     def _read(self, data: bytes) -> bool:
+        requests: dict[str, Callable[[], object]] = {"stacks": _own_stacks, "records": self._records}
         *lines, self._unread = (self._unread + data).split(b"\n")
         for message in map(json.loads, lines):
             if "answer" in message:
                 self._answers.put(message)
-            elif message["request"] == "stacks":
-                self.send({"stacks": _own_stacks()})
-            elif message["request"] == "records":
-                self.send({"records": self._records()})
+            else:
+                self.send({"reply": requests[message["request"]]()})
         return bool(data)
 
     def _records(self) -> dict[str, Any]:
         records: dict[str, Any] = {}
-        with contextlib.suppress(Exception):
+        with suppress(Exception):
             records["call_timeout"] = groups.call_timeout(self._c10d, _frames_by_thread().values())
-        with contextlib.suppress(Exception):
+        with suppress(Exception):
             records.update(dumps=groups.recorder_dumps(self._c10d), members=groups.members(self._c10d))
         return records
 

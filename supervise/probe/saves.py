@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import functools
 import os
 import re
 import time
 
+from .errors import suppress
 from .frameworks import follow_launcher_restart
 from .patching import CHECKPOINT, HANDOVER, after, before, handover
 
@@ -93,7 +93,7 @@ def hook_torch(module: Any, probe: Probe) -> None:
     def save(obj: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
         path = staged = None
         is_checkpoint = False
-        with contextlib.suppress(Exception):
+        with suppress(Exception):
             named = isinstance(f, (str, os.PathLike))
             path = os.fspath(f) if named else f.name if isinstance(getattr(f, "name", None), str) else None
             is_whole = _has_optimizer(obj) and "param_groups" not in obj
@@ -105,7 +105,7 @@ def hook_torch(module: Any, probe: Probe) -> None:
         if not (staged and _save_staged(lambda target: plain_save(obj, target, *args, **kwargs), staged, f)):
             plain_save(obj, f, *args, **kwargs)
         if is_checkpoint:
-            with contextlib.suppress(Exception):
+            with suppress(Exception):
                 _tell(probe, path)
 
     # A script may pickle torch.save itself, to call it in another process.

@@ -50,7 +50,7 @@ def write_bundle(target: BinaryIO, root: Path, story: Story) -> None:
 
 
 def _members(root: Path) -> Iterator[Path]:
-    yield from (root / name for name in (*_RECORDS, layout.JOURNAL))
+    yield from (root / name for name in (*_RECORDS, layout.DEBUG_LOG, layout.JOURNAL))
     for kind in layout.FOLDER_CAPS:
         folders = list(layout.numbered(root, kind).values())
         for folder in folders:

@@ -1,6 +1,5 @@
 """Each attempt's checkpoint: agree on it, hand it over, and see that the job goes on from it."""
 
-import contextlib
 import json
 import os
 import signal
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import msgspec
 from msgspec.structs import replace
 
+from supervise import log
 from supervise.checkpoints import handover
 from supervise.cluster.coordinator import Crew
 from supervise.config import Options
@@ -48,12 +48,10 @@ class Handover(NamedTuple):
 class Resumer:
     """Imports late whatever a start without --checkpoint-dir does not need."""
 
-    def __init__(
-        self, options: Options, command: Sequence[str], crew: Crew, say: Callable[[str], None], nnodes: int = 0
-    ) -> None:
+    def __init__(self, options: Options, command: Sequence[str], crew: Crew, nnodes: int = 0) -> None:
         handover.check_options(options, command)
         self.checkpoint: Checkpoint | None = None  # that the job is to go on from
-        self._options, self._command, self._crew, self._say = options, command, crew, say
+        self._options, self._command, self._crew = options, command, crew
         self._nnodes = nnodes or options.nnodes or 1
         self._root = os.path.abspath(options.checkpoint_dir) if options.checkpoint_dir else ""
         self._script = ""
@@ -72,8 +70,8 @@ class Resumer:
         if self._root:
             from supervise.resume import saves
 
-            self._saves = saves.RunSaves(self._root, options.checkpoint_marker, command, say)
-            with contextlib.suppress(TimeoutError):
+            self._saves = saves.RunSaves(self._root, options.checkpoint_marker, command)
+            with log.suppress(TimeoutError):
                 self._script = call_within(LOOK_SECONDS, lambda: handover.read_script(command))
 
     @property
@@ -110,22 +108,22 @@ class Resumer:
             strangers = [owner.home_of(path) for path in choice.not_ours if not owner.may_own(path)]
             lineage = replace(lineage, strangers=(*lineage.strangers, *strangers))
         if (given := self._path_in_command(choice)) and not lineage.declined:
-            self._say(f"the command itself says to go on from {given}, so no other checkpoint is handed over.")
+            log.info(f"the command itself says to go on from {given}, so no other checkpoint is handed over.")
             lineage = replace(lineage, declined={lineage.folders[-1]: choice.saved_at})
             choice = replace(choice, chosen=None, passed_over=())
         self._on_disk(lambda: saves.update(lineage))
-        self._stages, self._had_one = Stages(saves, choice, self._say), bool(choice.chosen)
+        self._stages, self._had_one = Stages(saves, choice), bool(choice.chosen)
         self._homes_at_launch = agreed.homes
         self._tell(choice, agreed.moved, scratch=bool(attempt) and not given)
         arguments: tuple[str, ...] = ()
         if checkpoint := self._expect(choice):
             if not agreed.held_here:
-                self._say(
+                log.info(
                     f"WARNING: this node does not have {checkpoint.path}; its ranks must get the state from others."
                 )
             arguments = handover.resume_arguments(self._options.resume_arg, checkpoint)
             if agreed.leads and not (owner.hooked and checkpoint.format in handover.HOOKED_FORMATS):
-                with contextlib.suppress(OSError):
+                with log.suppress(OSError):
                     call_within(SURVEY_SECONDS, lambda: saves.keep(choice, agreed.newest))
             self._watch_reads([checkpoint.path, *map(saves.absolute, agreed.newest)])
         return Handover(checkpoint, tuple(map(self._here, choice.passed_over)), arguments, self._environment(arguments))
@@ -161,23 +159,23 @@ class Resumer:
             place = moved.get(passed.path)
             fate = "left as it is" if passed.path not in choice.to_set_aside else "set aside"
             state = "torn" if passed.state == "torn" else "not complete"
-            self._say(f"{passed.path} is {state} ({passed.reason}): {fate}{f' as {place}' if place else ''}.")
+            log.info(f"{passed.path} is {state} ({passed.reason}): {fate}{f' as {place}' if place else ''}.")
         if chosen := choice.chosen:
             step = f", step {chosen.step}" if chosen.exact else ""
-            self._say(f"going on from {self._here(chosen).path} ({chosen.format}{step}).")
+            log.info(f"going on from {self._here(chosen).path} ({chosen.format}{step}).")
         elif choice.awaits_framework:
             return
         elif choice.ignored or choice.not_ours:
             why = "not taken for one" if choice.ignored else "other jobs'"
             listed = ", ".join((choice.ignored or choice.not_ours)[:3])
-            self._say(f"no checkpoint of this job in {self._root} ({why}: {listed}): starting from scratch.")
+            log.info(f"no checkpoint of this job in {self._root} ({why}: {listed}): starting from scratch.")
         elif choice.passed_over or scratch:
-            self._say(f"no complete checkpoint in {self._root}: starting from scratch.")
+            log.info(f"no complete checkpoint in {self._root}: starting from scratch.")
 
     def _watch_reads(self, paths: list[str]) -> None:
         from supervise.checkpoints.reads import ReadWatch
 
-        with contextlib.suppress(TimeoutError):
+        with log.suppress(TimeoutError):
             self._reads = call_within(LOOK_SECONDS, lambda: ReadWatch(paths))
 
     def _stop_watching_reads(self) -> None:
@@ -247,11 +245,11 @@ class Resumer:
                 EndKind.REFUSED, EXIT_REFUSED, f"{problem} {handover.remedy(self._options, checkpoint.format)}"
             )
         if state.outcome is Outcome.RESUMED:
-            self._say(f"resume from {name} confirmed at step {state.step}.{self._loss(checkpoint, previous)}")
+            log.info(f"resume from {name} confirmed at step {state.step}.{self._loss(checkpoint, previous)}")
         elif state.outcome is Outcome.UNCONFIRMED:
-            self._say(f"WARNING: cannot confirm the resume from {name}: {state.reason}. The job runs on.")
+            log.info(f"WARNING: cannot confirm the resume from {name}: {state.reason}. The job runs on.")
         elif state.suspicion != before.suspicion:
-            self._say(f"WARNING: {state.suspicion}. {handover.remedy(self._options, checkpoint.format)}")
+            log.info(f"WARNING: {state.suspicion}. {handover.remedy(self._options, checkpoint.format)}")
         if state.outcome is not Outcome.OPEN:
             self._stop_watching_reads()
         return None
@@ -275,7 +273,7 @@ class Resumer:
         """In the background while the job runs, as the filesystem may be slow."""
         saves, now = self._saves, time.monotonic()
         if self._chore and all_of_them:
-            with contextlib.suppress(OSError, SuperviseError):
+            with log.suppress(OSError, SuperviseError):
                 self._chore.result(SURVEY_SECONDS)
         if not saves or (self._chore and not self._chore.done):
             return
@@ -295,7 +293,7 @@ class Resumer:
 
         self._chore = Pending(attend)
         if all_of_them:
-            with contextlib.suppress(OSError, SuperviseError):
+            with log.suppress(OSError, SuperviseError):
                 self._chore.result(SURVEY_SECONDS)
 
     def end_attempt(self, ending: Ending, notes: Sequence[Mapping[str, Any]], probed: bool) -> None:
@@ -313,7 +311,7 @@ class Resumer:
             elif (self._saves_unseen or not probed) and not self._saves_seen:
                 saves.adopt_new_home(self._homes_at_launch, self._prepared_at)
 
-        with contextlib.suppress(OSError, SuperviseError):
+        with log.suppress(OSError, SuperviseError):
             call_within(SURVEY_SECONDS, settle)
 
     def _loss(self, checkpoint: Checkpoint, previous: Attempt | None) -> str:
@@ -333,7 +331,7 @@ class Resumer:
             return None
         from supervise.checkpoints.listing import newest_step
 
-        with contextlib.suppress(SuperviseError):
+        with log.suppress(SuperviseError):
             marker, alone = self._options.checkpoint_marker, self._nnodes == 1
             folders = self._stages.latest if self._stages else ()
             lineage = replace(saves.lineage, folders=folders or saves.lineage.folders)

@@ -1,12 +1,12 @@
 """What one run knows of its own saves, from attempt to attempt. Its methods read the filesystem, and may block."""
 
-import contextlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
 
+from supervise import log
 from supervise.checkpoints import keeping, names
 from supervise.checkpoints.choosing import Choice, choose
 from supervise.checkpoints.contents import State
@@ -30,17 +30,15 @@ from supervise.rundir.lock import is_held
 
 
 class RunSaves:
-    def __init__(self, root: str, marker: str | None, command: Sequence[str], say: Callable[[str], None]) -> None:
+    def __init__(self, root: str, marker: str | None, command: Sequence[str]) -> None:
         self.root = root
         self.lineage = Lineage()
         self.hints = Hints()
         self.unfinished_runs: list[tuple[str, Lineage]] = []  # of the same command, with their ledgers' paths
         self._marker = marker
-        self._say = say
         self._job = job_key(command, os.path.abspath(os.curdir), os.environ.get("SLURM_ARRAY_TASK_ID", ""))
         self._run = ""  # only node 0 keeps a ledger
         self._kept: Kept | None = None
-        self._warned = False
 
     def open_ledger(self, run: str) -> None:
         """Take up where this run was interrupted, and settle what any killed supervisor was keeping."""
@@ -142,9 +140,7 @@ class RunSaves:
                 self.update(replace(self.lineage, elsewhere=_outermost_save(left)))
 
     def warn_of(self, saving: str, consequence: str) -> None:
-        if not self._warned:
-            self._warned = True
-            self._say(f"WARNING: {saving}, outside --checkpoint-dir {self.root}; {consequence}.")
+        log.info_once(f"WARNING: {saving}, outside --checkpoint-dir {self.root}; {consequence}.", "saves elsewhere")
 
     def keep(self, choice: Choice, newest: Sequence[str]) -> None:
         """With the other files of its save, such as each rank's."""
@@ -180,10 +176,10 @@ class RunSaves:
             self._write()
 
     def _settle(self, kept: Kept, lineage: Lineage, was_read: bool) -> None:
-        with contextlib.suppress(OSError):
+        with log.suppress(OSError):
             now = self.choose(lineage.with_folders([home_of(kept.checkpoint.path, lineage.folders)]))
             if news := keeping.settle(self.root, kept, now, was_read):
-                self._say(news)
+                log.info(news)
 
 
 def _outermost_save(path: str) -> str:

@@ -4,12 +4,12 @@ Only then is it known where they save. A script may train several models: each i
 """
 
 import os
-from collections.abc import Callable
 from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
+from supervise import log
 from supervise.checkpoints.choosing import Choice
 from supervise.checkpoints.contents import State
 from supervise.checkpoints.lineage import Lineage
@@ -40,11 +40,10 @@ class Answer(NamedTuple):
 class Stages:
     """For one attempt. It reads the filesystem, so it may block."""
 
-    def __init__(self, saves: RunSaves, agreed: Choice, say: Callable[[str], None]) -> None:
+    def __init__(self, saves: RunSaves, agreed: Choice) -> None:
         self.latest: tuple[str, ...] = ()  # the folders of the stage that asked last
         self._saves = saves
         self._agreed = agreed
-        self._say = say
         self._launch = 0
         self._asked: dict[int, list[Question]] = {}  # by rank
         self._answers: dict[int, tuple[Answer, set[int]]] = {}  # by stage, with the ranks that have had it
@@ -76,7 +75,7 @@ class Stages:
         saves.update(replace(saves.lineage, reused=(*known, *new)))
         given = first.choice.chosen if not first.stands and first.choice.saved_at < saves.lineage.began else None
         doubt = f" The first went on from {given.path}, which may have been another's." if given else ""
-        self._say(
+        log.info(
             f"WARNING: {question.framework} trains a second model in {question.folders[0]}, so the job cannot be"
             f" resumed from there.{doubt} {_ONE_FOLDER_EACH}"
         )
@@ -143,14 +142,14 @@ class Stages:
         if any(one.path == path and one.state == "torn" for one in choice.passed_over):
             return False
         if path and choice.chosen and (named := saves.judge(path)) and named.state is State.TORN:
-            self._say(f"{says} is torn ({named.reason}), so it is not used.")
+            log.info(f"{says} is torn ({named.reason}), so it is not used.")
             return False
         if not own or not self._has_declined(own):
             declined = {folder: saves.last_save_in(folder) for folder in own}
             saves.update(replace(saves.lineage, declined=saves.lineage.declined | declined))
             if choice.chosen:
                 told = f"go on from {says}" if says else "start from scratch"
-                self._say(f"the script tells {question.framework} to {told}, so {choice.chosen.path} is not used.")
+                log.info(f"the script tells {question.framework} to {told}, so {choice.chosen.path} is not used.")
             return True
         if choice.refusal:
             return False
@@ -173,7 +172,7 @@ class Stages:
                 )
         others = self._agreed.not_ours or ((self._agreed.chosen.path,) if self._agreed.chosen else ())
         if others and stage == 0 and (self._agreed.chosen or self._agreed.awaits_framework):
-            self._say(
+            log.info(
                 f"{question.framework} saves in {question.folders[0]}, which has no checkpoint: starting from scratch."
                 f" Not this job's: {', '.join(others[:3])}."
             )

@@ -1,25 +1,27 @@
 """The run directory, as the watchdog writes it. After the constructor nothing here blocks or raises."""
 
-import contextlib
 import functools
 import os
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
 
+from supervise import log
 from supervise.config import Options
 from supervise.errors import SuperviseError
 from supervise.model.capture import Capture
+from supervise.model.event import Event
 from supervise.model.run import Attempt, Run
 from supervise.model.sample import Sample
 from supervise.model.status import Point
 from supervise.model.topology import Topology
 from supervise.model.verdict import Verdict
-from supervise.parse.masking import masked_json
+from supervise.parse.masking import mask, masked_json, printable
 from supervise.rundir import files, layout, lock
+from supervise.rundir.events import event_line
 from supervise.rundir.journal import Batch
 from supervise.rundir.logs import LogFiles
 from supervise.rundir.reader import read_record
@@ -32,14 +34,12 @@ _POINTS_AT_FULL_RATE = 300  # then they thin out, to one a minute
 
 
 class RunDirectory:
-    def __init__(
-        self, options: Options, topology: Topology, say: Callable[[str], None], default: str | None = None
-    ) -> None:
+    def __init__(self, options: Options, topology: Topology, default: str | None = None) -> None:
         """`default` is the platform's name for it, if the user gave none."""
         self.node = topology.node_rank
-        self.path, self._lock = _claim(options.run_dir, default, self.node, say)
+        self.path, self._lock = _claim(options.run_dir, default, self.node)
         try:
-            self.earlier = _read_earlier(self.path, say)
+            self.earlier = _read_earlier(self.path)
         except SuperviseError:
             lock.release(self._lock)
             raise
@@ -47,10 +47,10 @@ class RunDirectory:
         if self.earlier:
             self._numbers["incident"] = max(self._numbers["incident"], len(self.earlier.incidents))
         self._logs = LogFiles(self.path, lambda: self._prune("attempt"))
-        self.writer = Writer(self.path, self._logs.append, say)
+        self.writer = Writer(self.path, self._logs.append)
         self.writer.repeat(self._logs.write_overdue)
         self._policy = options.policy
-        self._render_event: Callable[[str, float, Mapping[str, Any]], bytes] | None = None
+        self._verbose = options.verbose
         self._journalled: Sample | None = None
         self._batch: Batch | None = None
         self._unsaved: list[Run] = []
@@ -58,14 +58,27 @@ class RunDirectory:
         self._point_due = 0.0
         self._points: list[Point] = []
         self._closed = False
+        self.writer.repeat(self._write_debug_log)
         self.writer.submit(lambda: files.make_reserve(self.path), urgent=False)
 
-    def log(self, attempt: int, rank: int | None, data: bytes) -> None:
+    def write_output(self, attempt: int, rank: int | None, data: bytes) -> None:
         self.writer.stream(f"attempt-{attempt}/{'launcher' if rank is None else f'rank-{rank}'}.log", data)
 
     def event(self, kind: str, /, **fields: Any) -> None:
-        # Not urgent, so that structlog is imported after the job has been started.
+        log.debug(kind, **fields)
         self.writer.submit(functools.partial(self._write_event, kind, time.time(), fields), urgent=False)
+
+    def note_event(self, event: Event) -> None:
+        fields = {"attempt": event.run.attempts[-1].number if event.run.attempts else 0, **event.fields}
+        if event.reason:
+            fields["reason"] = event.reason
+        if (verdict := event.verdict) and event.folder:
+            fields |= {
+                "folder": event.folder.name,
+                "cause": verdict.cause.value,
+                "culprit_ranks": verdict.culprit_ranks,
+            }
+        self.event(event.kind, **fields)
 
     def journal(self, sample: Sample) -> None:
         self.writer.check()
@@ -107,6 +120,7 @@ class RunDirectory:
         self.writer.submit(self._logs.close)
         if self.writer.dropped_bytes or self.writer.dropped_tasks:
             self.event("dropped", log_bytes=self.writer.dropped_bytes, records=self.writer.dropped_tasks)
+        self.writer.submit(self._write_debug_log)
         self.writer.submit(lambda: lock.release(self._lock))
         self.writer.close(CLOSE_PATIENCE, CLOSE_WITHIN)
 
@@ -128,11 +142,12 @@ class RunDirectory:
     # What follows runs on the writer's thread.
 
     def _write_event(self, kind: str, when: float, fields: Mapping[str, Any]) -> None:
-        if not self._render_event:
-            from supervise.rundir.events import event_renderer
+        files.append(self.path / layout.EVENTS, event_line(kind, when, fields), layout.EVENTS_CAP)
 
-            self._render_event = event_renderer()
-        files.append(self.path / layout.EVENTS, self._render_event(kind, when, fields), layout.EVENTS_CAP)
+    def _write_debug_log(self) -> None:
+        if text := log.render(self._verbose):
+            data = printable(mask(text)).encode()
+            files.append(self.path / layout.DEBUG_LOG, data, layout.DEBUG_LOG_CAP)
 
     def _write_samples(self, batch: Batch, points: list[Point]) -> None:
         files.append(self.path / layout.JOURNAL, batch.member(), layout.JOURNAL_CAP)
@@ -161,7 +176,7 @@ class RunDirectory:
             self._write_event("pruned", time.time(), {"folders": removed})
 
 
-def _claim(given: str | None, default: str | None, node: int, say: Callable[[str], None]) -> tuple[Path, int]:
+def _claim(given: str | None, default: str | None, node: int) -> tuple[Path, int]:
     """A folder that the user did not ask for is no reason to keep the job from running."""
     wanted = given or default
     try:
@@ -171,11 +186,11 @@ def _claim(given: str | None, default: str | None, node: int, say: Callable[[str
     if given:
         raise SuperviseError(problem, "Give --run-dir a folder that you can write to.")
     for folder in layout.fallback_folders():
-        with contextlib.suppress(OSError):
+        with log.suppress(OSError):
             path, held = lock.claim(default, node, lock.make_private(folder))
-            say(f"{problem} Using {path}; --run-dir names another place.")
+            log.info(f"{problem} Using {path}; --run-dir names another place.")
             return path, held
-    say(f"{problem} Nor can a temporary folder. The job is watched, but no records are kept; see --run-dir.")
+    log.info(f"{problem} Nor can a temporary folder. The job is watched, but no records are kept; see --run-dir.")
     return Path(os.devnull, layout.RUNS), os.open(os.devnull, os.O_RDWR)
 
 
@@ -184,14 +199,14 @@ def _mean(readings: Sequence[float | None]) -> float | None:
     return round(sum(known) / len(known), 1) if known else None
 
 
-def _read_earlier(path: Path, say: Callable[[str], None]) -> Run | None:
+def _read_earlier(path: Path) -> Run | None:
     """The run so far. Attempts that left only a folder are listed too, so that no number is used twice."""
     run = read_record(path / layout.RUN, Run)
     if run is None and (path / layout.RUN).exists():
         aside = path / f"{layout.RUN}.unreadable-{int(time.time())}"
-        with contextlib.suppress(OSError):
+        with log.suppress(OSError):
             os.replace(path / layout.RUN, aside)
-            say(f"{path / layout.RUN} is not a run's record; it is kept as {aside.name}.")
+            log.info(f"{path / layout.RUN} is not a run's record; it is kept as {aside.name}.")
     listed = run.attempts if run else ()
     last = max((attempt.number for attempt in listed), default=-1)
     unlisted = tuple(

@@ -1,6 +1,5 @@
 """Writes files that only their owner can read, with secrets masked. Every call here can block and raise."""
 
-import contextlib
 import errno
 import os
 import re
@@ -10,6 +9,7 @@ from pathlib import Path
 
 import msgspec
 
+from supervise import log
 from supervise.parse.masking import mask, masked_json
 from supervise.rundir import layout
 
@@ -51,7 +51,7 @@ def replace(path: Path, content: object, durable: bool = False) -> None:
         file.write(_encode(content))
         file.flush()
         if durable:
-            with contextlib.suppress(OSError):  # some mounts cannot
+            with log.suppress(OSError):  # some mounts cannot
                 os.fsync(file.fileno())
     os.replace(draft_of(path), path)
 
@@ -68,7 +68,7 @@ def append(path: Path, data: bytes, cap: int) -> None:
 
 
 def make_reserve(root: Path) -> None:
-    with contextlib.suppress(OSError):
+    with log.suppress(OSError):
         write(root / layout.RESERVE, os.urandom(layout.RESERVE_SIZE))  # zeros take no room where a disk compresses
 
 
@@ -107,5 +107,5 @@ def _is_ours(folder: Path) -> bool:
 def _sizes(folder: Path) -> Iterable[int]:
     for parent, _, names in os.walk(folder):
         for name in names:
-            with contextlib.suppress(OSError):
+            with log.suppress(OSError):
                 yield os.lstat(os.path.join(parent, name)).st_size

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import msgspec
 
+from supervise import log
 from supervise.model.policy import Policy
 from supervise.model.sample import Sample
 from supervise.model.status import JournalHeader
@@ -50,6 +51,7 @@ def read_journal(root: Path) -> Iterator[tuple[JournalHeader, Sample]]:
                 header = msgspec.json.decode(first, type=JournalHeader)
                 samples = [decoder.decode(line) for line in rest.splitlines()]
             except (ValueError, msgspec.DecodeError):
+                log.note_error()
                 continue
             if header.schema <= layout.SCHEMA:
                 yield from ((header, sample) for sample in samples)
@@ -65,7 +67,7 @@ def read_members(data: bytes) -> Iterator[bytes]:
                 member += unpacker.decompress(piece)
                 end += len(piece)
         except zlib.error:
-            pass
+            log.note_error()
         if unpacker.eof:
             yield bytes(member)
             start = end - len(unpacker.unused_data)

@@ -4,6 +4,8 @@ import os
 import re
 from pathlib import Path
 
+from supervise import log
+
 SCHEMA = 1
 RUNS = "supervise-runs"
 
@@ -12,6 +14,7 @@ STATUS = "status.json"
 EVENTS = "events.jsonl"
 SERIES = "series.jsonl"
 JOURNAL = "journal.jsonl.gz"
+DEBUG_LOG = "debug.log"
 LOCK = ".lock"
 RESERVE = ".reserve"
 REQUESTS = "requests"
@@ -25,6 +28,7 @@ RESERVE_SIZE = MIB
 LOG_CAP = 64 * MIB
 JOURNAL_CAP = 256 * MIB
 EVENTS_CAP = 16 * MIB
+DEBUG_LOG_CAP = 8 * MIB
 SERIES_CAP = 8 * MIB
 # Of each kind of folder: how many, and how many bytes. The first and the newest always stay.
 FOLDER_CAPS = {"attempt": (200, 2048 * MIB), "dump": (50, 512 * MIB), "incident": (200, 2048 * MIB)}
@@ -45,6 +49,16 @@ def numbered(root: Path, kind: str) -> dict[int, Path]:
     try:
         names = os.listdir(root)
     except OSError:
+        log.note_error()
         return {}
     found = (re.fullmatch(rf"{kind}-([0-9]{{1,9}})", name) for name in names)
     return dict(sorted((int(match[1]), root / match[0]) for match in found if match))
+
+
+def shown_path(path: Path) -> str:
+    """Short, where it is below the working directory."""
+    try:
+        return str(path.relative_to(Path.cwd()))
+    except (ValueError, OSError):
+        log.note_error()
+        return str(path)

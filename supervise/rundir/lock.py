@@ -1,6 +1,5 @@
 """Makes a run directory, and tells whether a live supervisor holds one."""
 
-import contextlib
 import errno
 import fcntl
 import itertools
@@ -12,6 +11,7 @@ from pathlib import Path
 
 import msgspec
 
+from supervise import log
 from supervise.errors import SuperviseError
 from supervise.model.status import Status
 from supervise.rundir import files, layout
@@ -57,7 +57,7 @@ def make_private(folder: Path) -> Path:
 
 
 def release(lock: int) -> None:
-    with contextlib.suppress(OSError):
+    with log.suppress(OSError):
         os.ftruncate(lock, 0)
     os.close(lock)
 
@@ -74,13 +74,14 @@ def read_status(path: Path) -> Status | None:
     try:
         return msgspec.json.decode((path / layout.STATUS).read_bytes(), type=Status)
     except (OSError, ValueError, msgspec.DecodeError):
+        log.note_error()
         return None
 
 
 def _make(top: Path, below: str) -> Path:
     top.parent.mkdir(parents=True, exist_ok=True)
     top.mkdir(0o700, exist_ok=True)
-    with contextlib.suppress(OSError):
+    with log.suppress(OSError):
         unshared = all(re.fullmatch(r"node-\d+", name) for name in os.listdir(top))
         if unshared and not top.stat().st_mode & (stat.S_ISVTX | stat.S_ISGID) and top != Path.cwd():
             top.chmod(0o700)
@@ -95,7 +96,7 @@ def _make_new(folder: Path, below: str) -> Path:
         top = Path(folder, layout.RUNS, name if count == 1 else f"{name}-{count}").absolute()
         if not os.path.lexists(top / below / layout.LOCK):
             path = _make(top, below)
-            with contextlib.suppress(FileExistsError):
+            with log.suppress(FileExistsError):
                 os.close(files.open_private(path / layout.LOCK, os.O_WRONLY | os.O_EXCL))
                 break
     return path
@@ -108,7 +109,7 @@ def _take(path: Path, lock: int) -> None:
     except BlockingIOError:
         locked_out = True
     except OSError:
-        pass  # Lustre without its flock option, some FUSE mounts
+        log.note_error()
     holder = _read_holder(path)
     if holder and holder.machine != _machine():
         # A lock can outlive a lost node, so ask the status file: is somebody still writing it?
@@ -122,7 +123,7 @@ def _take(path: Path, lock: int) -> None:
             "Give this job its own --run-dir, or stop the other one.",
         )
     me = Holder(layout.SCHEMA, os.uname().nodename, os.getpid(), _machine(), _started(os.getpid()) or "")
-    with contextlib.suppress(OSError):  # a full disk does not keep a job from starting
+    with log.suppress(OSError):  # a full disk does not keep a job from starting
         os.ftruncate(lock, 0)
         os.write(lock, msgspec.json.encode(me))
         files.make_folders(path, path / layout.REQUESTS)
@@ -140,6 +141,7 @@ def _read_holder(path: Path) -> Holder | None:
     try:
         return msgspec.json.decode((path / layout.LOCK).read_bytes(), type=Holder)
     except (OSError, ValueError, msgspec.DecodeError):
+        log.note_error()
         return None
 
 
@@ -147,6 +149,7 @@ def _machine() -> str:
     try:
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
     except OSError:
+        log.note_error()
         return os.uname().nodename
 
 
@@ -154,5 +157,6 @@ def _started(pid: int) -> str | None:
     try:
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
     except OSError:
+        log.note_error()
         return None
     return None if len(fields) < 20 or fields[0] == b"Z" else fields[19].decode()

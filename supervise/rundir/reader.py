@@ -1,7 +1,6 @@
 """Finds and reads a run directory, however much of it there is."""
 
 import codecs
-import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from supervise import log
 from supervise.errors import SuperviseError
 from supervise.model.run import Run
 from supervise.rundir import layout
@@ -63,6 +63,7 @@ def read_record(path: Path, kind: type[Stored]) -> Stored | None:
             )
         return msgspec.convert(stored, kind)
     except UNREADABLE:
+        log.note_error()
         return None
 
 
@@ -71,12 +72,12 @@ def read_lines(path: Path, kind: Any) -> Iterator[Any]:
     decoder = msgspec.json.Decoder(kind)
     for part in (layout.older(path), path):
         for line in read_bytes(part).splitlines():
-            with contextlib.suppress(*UNREADABLE):
+            with log.suppress(*UNREADABLE):
                 yield decoder.decode(line)
 
 
 def read_bytes(path: Path) -> bytes:
-    with contextlib.suppress(OSError):
+    with log.suppress(OSError):
         if path.is_file():
             return path.read_bytes().removeprefix(codecs.BOM_UTF8)
     return b""
@@ -86,6 +87,7 @@ def modified(path: Path) -> float:
     try:
         return path.stat().st_mtime
     except OSError:
+        log.note_error()
         return 0.0
 
 
@@ -107,7 +109,7 @@ def _is_part(inside: Path) -> bool:
 
 def _runs_in(folder: Path) -> Iterator[Path]:
     for child in sorted(folder.iterdir()) if folder.is_dir() else ():
-        with contextlib.suppress(OSError):
+        with log.suppress(OSError):
             # Without a shared filesystem, a node other than 0 has only its own subfolder.
             candidates = (child, *layout.numbered(child, "node").values())
             if run := next((one for one in candidates if (one / layout.RUN).is_file()), None):
@@ -115,7 +117,7 @@ def _runs_in(folder: Path) -> Iterator[Path]:
 
 
 def _began(root: Path) -> float:
-    with contextlib.suppress(SuperviseError):
+    with log.suppress(SuperviseError):
         if (run := read_record(root / layout.RUN, Run)) and run.attempts:
             return run.attempts[-1].started
     return modified(root / layout.RUN)

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
+from supervise import log
 from supervise.rundir.layout import MIB
 
 PERIOD = 1.0
@@ -20,12 +21,11 @@ Task = Callable[[], object]
 class Writer:
     """Streams are dropped and counted past a budget of bytes; tasks have their own, so a flood costs no evidence."""
 
-    def __init__(self, root: Path, append: Callable[[str, bytes], None], say: Callable[[str], None]) -> None:
+    def __init__(self, root: Path, append: Callable[[str, bytes], None]) -> None:
         self.dropped_bytes = 0
         self.dropped_tasks = 0
         self._root = root
         self._append = append
-        self._say = say
         self._lock = threading.Lock()
         self._wake = threading.Event()
         self._streams: dict[str, bytearray] = {}
@@ -36,7 +36,6 @@ class Writer:
         self._chores: list[Task] = []
         self._waiters: list[threading.Event] = []
         self._busy_since: float | None = None
-        self._said: set[str] = set()
         self._started = False
         self._closed = False
 
@@ -50,7 +49,7 @@ class Writer:
                 self._streams.setdefault(name, bytearray()).extend(data)
                 self._waiting_bytes += len(data)
         if full:
-            self._say_once("slow", f"{self._root} cannot keep up: its logs will have gaps. The job is not held up.")
+            log.info_once(f"{self._root} cannot keep up: its logs will have gaps. The job is not held up.", "slow disk")
         self._rouse(self._waiting_bytes >= _WAKE_AT_BYTES)
 
     def submit(self, task: Task, urgent: bool = True, size: int = 0) -> None:
@@ -87,7 +86,7 @@ class Writer:
         deadline = time.monotonic() + within
         while not self._closed and not self.flush(0.5):
             if self._silent_for() > patience or time.monotonic() > deadline:
-                self._say(f"{self._root} does not answer in time: its last records are missing.")
+                log.info(f"{self._root} does not answer in time: its last records are missing.")
                 break
         self._closed = True
         self._wake.set()
@@ -98,7 +97,9 @@ class Writer:
 
     def check(self) -> None:
         if self._silent_for() > STALLED_AFTER:
-            self._say_once("slow", f"{self._root} has not answered for {STALLED_AFTER:.0f}s. The job is not held up.")
+            log.info_once(
+                f"{self._root} has not answered for {STALLED_AFTER:.0f}s. The job is not held up.", "slow disk"
+            )
 
     def _silent_for(self) -> float:
         since = self._busy_since
@@ -160,16 +161,16 @@ class Writer:
             task()
         except OSError as error:
             why = "it was removed" if isinstance(error, FileNotFoundError) else error.strerror
-            self._say_once("disk", f"cannot write to {self._root}: {why}. The job goes on; records will be missing.")
+            log.info_once(
+                f"cannot write to {self._root}: {why}. The job goes on; records will be missing.", "unwritable"
+            )
         except Exception as error:  # fail open: one bad record must not end all the others
-            self._say_once("bug", f"a record could not be kept in {self._root} ({type(error).__name__}: {error}).")
+            log.note_error()
+            log.info_once(
+                f"a record could not be kept in {self._root} ({type(error).__name__}: {error}).", "bad record"
+            )
         else:
             return True
         finally:
             self._busy_since = None
         return False
-
-    def _say_once(self, topic: str, message: str) -> None:
-        if topic not in self._said:
-            self._said.add(topic)
-            self._say(message)

@@ -4,6 +4,7 @@ import socket
 import time
 from collections import Counter
 
+from supervise import log
 from supervise.capture import nsys
 from supervise.capture.kernel import kernel_messages
 from supervise.capture.processes import Plan, capture_processes
@@ -27,7 +28,8 @@ def capture_live_job(pid: int, may_pause: bool, variables: bool) -> Capture:
             "Give the pid of a rank or launcher, and run this as the job's owner.",
         )
     notes: list[str] = []
-    gpus = GpuWatch(next(iter(roster.ranks.values()), roster.processes[0]).environment, notes.append)
+    log.console = notes.append  # what cannot be read belongs in the capture
+    gpus = GpuWatch(next(iter(roster.ranks.values()), roster.processes[0]).environment)
     try:
         meter = WorkMeter(time.monotonic())
         meter.measure(time.monotonic(), roster.processes, roster.stats, Counter(), stalled=False)

@@ -1,15 +1,16 @@
-"""The run's record, kept current in run.json."""
+"""The run's record, kept current in run.json, and its events."""
 
 import os
 import socket
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from msgspec.structs import replace
 
 from supervise.model.decision import Decision, Ending
+from supervise.model.event import Event, Sink
 from supervise.model.run import Attempt, Checkpoint, Incident, Run
 from supervise.model.sample import Sample
 from supervise.model.verdict import Verdict
@@ -19,8 +20,16 @@ from supervise.rundir.directory import RunDirectory
 _SAVE_EVERY = 30.0
 
 
+class Emit(Protocol):
+    """History.emit, for a component that needs no more of it."""
+
+    def __call__(self, kind: str, /, **fields: Any) -> None: ...
+
+
 class History:
-    def __init__(self, directory: RunDirectory, command: Sequence[str]) -> None:
+    """The attempts and incidents of a run, with those of earlier supervisors in the same run directory."""
+
+    def __init__(self, directory: RunDirectory, command: Sequence[str], sinks: Sequence[Sink]) -> None:
         earlier = directory.earlier or Run(command=())
         self.run = Run(
             command=tuple(map(as_text, command)),
@@ -32,7 +41,7 @@ class History:
         self.verdict: Verdict | None = None  # of the latest attempt's incident
         self.incident_folder: Path | None = None
         self.first_attempt = self.next_attempt
-        self._directory = directory
+        self._directory, self._sinks = directory, sinks
         self._saved_at = 0.0
 
     @property
@@ -43,10 +52,22 @@ class History:
     def previous_attempt(self) -> Attempt | None:
         return self.run.attempts[-2] if len(self.run.attempts) > 1 else None
 
-    def begin_attempt(self, checkpoint: Checkpoint | None, refused: Sequence[Checkpoint]) -> None:
+    @property
+    def round(self) -> int:
+        """The present attempt, counted alike on every node: their run directories may number it differently."""
+        return self.next_attempt - 1 - self.first_attempt
+
+    def emit(
+        self, kind: str, reason: str = "", verdict: Verdict | None = None, folder: Path | None = None, /, **fields: Any
+    ) -> None:
+        for sink in self._sinks:
+            sink(Event(kind, self.run, reason, verdict, folder, fields))
+
+    def begin_attempt(self, checkpoint: Checkpoint | None, refused: Sequence[Checkpoint]) -> int:
         attempt = Attempt(self.next_attempt, time.time(), checkpoint=checkpoint, refused=tuple(refused))
         self.verdict = self.incident_folder = None
         self._save(attempts=(*self.run.attempts, attempt))
+        return attempt.number
 
     def note_tick(
         self, sample: Sample, decision: Decision, checkpoint: Checkpoint | None, resumed_at: int | None

@@ -1,16 +1,17 @@
 """The job as the guardian reports it: its start, its output, its exit, and the signals meant for it."""
 
-import contextlib
 import errno
 import os
 import signal
 import time
 from collections.abc import Callable, Mapping, Sequence
 
+from supervise import log
 from supervise.errors import EXIT_CANNOT_RUN, EXIT_NOT_FOUND
 from supervise.model.decision import Ending, EndKind, signal_ending
 from supervise.observe.environment import JOB_MARK
 from supervise.observe.job import Observer
+from supervise.parse.nsys import find_nsys
 from supervise.system import procfs, wire
 from supervise.system.deadline import call_within
 from supervise.system.guardian import CTRL_CS_TO_KILL, STOP_SIGNALS
@@ -25,13 +26,13 @@ class Job:
     def __init__(self, link: Link, guardian: int, address: str) -> None:
         self.guardian = guardian
         self.address = address
-        self.observer: Observer | None = None
         self.top: procfs.Stat | None = None
         self.exit_code: int | None = None
         self.failure: Ending | None = None  # to launch
         self.stop_signal: wire.Signalled | None = None
         self.watched = False
-        self.is_theirs: Callable[[wire.Signalled], bool] = lambda _: False  # a signal that is no order to stop
+        self._observer: Observer | None = None
+        self._is_not_a_stop: Callable[[wire.Signalled], bool] = lambda _: False
         self._link = link
         self._program = ""
         self._launching = self._flushing = False
@@ -53,8 +54,17 @@ class Job:
         return blocked
 
     def launch(
-        self, command: Sequence[str], environment: Mapping[str, str], own_session: bool, ignored_signals: Sequence[int]
+        self,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        ignored_signals: Sequence[int],
+        observer: Observer,
+        is_not_a_stop: Callable[[wire.Signalled], bool],
     ) -> None:
+        """Until the next launch `observer` gets the output, and `is_not_a_stop` sees each signal first."""
+        self._observer, self._is_not_a_stop = observer, is_not_a_stop
+        # In a session of its own nsys is spared Ctrl-C, and can be asked for its report first.
+        own_session = find_nsys(command) is not None
         self.top = self.exit_code = self.failure = None
         self._program, self._launching, self.watched = command[0], True, True
         variables = {os.fsencode(name): os.fsencode(value) for name, value in environment.items()}
@@ -92,10 +102,10 @@ class Job:
 
     def kill_orphans(self) -> Stopped:
         """With the guardian gone they are nobody's descendants: go by the last scan, and by the mark they carry."""
-        tree = self.observer.roster.tree if self.observer else job_tree(self.guardian, procfs.read_stat(os.getpid()))
+        tree = self._observer.roster.tree if self._observer else job_tree(self.guardian, procfs.read_stat(os.getpid()))
         tree.adopt(filter(None, [self.top]))
         stop_tree(tree, grace=0, hurry=lambda: True, patience=0.2)
-        with contextlib.suppress(TimeoutError):
+        with log.suppress(TimeoutError):
             tree.adopt(call_within(5, self._marked_processes))
         return stop_tree(tree, grace=0, hurry=lambda: True)
 
@@ -105,7 +115,7 @@ class Job:
         ours = procfs.read_stat(os.getpid())
         marked = []
         for stat in filter(None, map(procfs.read_stat, procfs.all_pids())):
-            with contextlib.suppress(psutil.Error, OSError):
+            with log.suppress(psutil.Error, OSError):
                 young = ours is not None and stat.started >= ours.started
                 if young and psutil.Process(stat.pid).environ().get(JOB_MARK) == self.address:
                     marked.append(stat)
@@ -113,8 +123,8 @@ class Job:
 
     def _take(self, message: wire.Message | None) -> None:
         match message:
-            case wire.Output(rank, data, after_gap) if self.observer:
-                self.observer.take_output(rank, data, after_gap)
+            case wire.Output(rank, data, after_gap) if self._observer:
+                self._observer.take_output(rank, data, after_gap)
             case wire.OutputBlocked(blocked):
                 self._output_blocked, self._output_was_blocked = blocked, True
             case wire.Launched(pid):
@@ -123,13 +133,16 @@ class Job:
                 self.failure, self._launching = _launch_failure(self._program, number), False
             case wire.Exited(code):
                 self.exit_code = code
+            case wire.IgnoredError(traceback):
+                log.debug("the guardian ignored an error", exception=traceback.decode())
             case wire.Flush():
                 self._flushing = False
             case wire.Signalled():
                 self._take_signal(message)
 
     def _take_signal(self, received: wire.Signalled) -> None:
-        if self.is_theirs(received):
+        log.debug("signal", number=received.number, reached_job=received.reached_job)
+        if self._is_not_a_stop(received):
             return
         if received.number not in STOP_SIGNALS:
             if not received.reached_job:

@@ -1,8 +1,8 @@
 """Processes that outlive a command that succeeded: is any of it work to be watched to its end?"""
 
 import os
-from collections.abc import Callable
 
+from supervise import log
 from supervise.judge.life import liveliness
 from supervise.model.capture import Process, Role
 from supervise.model.sample import Sample
@@ -14,12 +14,11 @@ _QUIET_SECONDS = 3.0
 
 
 class Leftovers:
-    def __init__(self, roster: Roster, guardian: int, say: Callable[[str], None]) -> None:
+    def __init__(self, roster: Roster, guardian: int) -> None:
         self.lasting = False
         self.training = False  # then they are judged like any job; mere leftovers can be no hang
         self._roster = roster
         self._guardian = guardian
-        self._say = say
         self._first: Sample | None = None
         self._active_at = 0.0
 
@@ -37,7 +36,7 @@ class Leftovers:
             self._active_at = sample.time
         if sample.time - self._first.time > 2 * _QUIET_SECONDS and not self.lasting:
             self.lasting = True
-            self._say(f"the command has finished, but {len(left)} of its processes still work; waiting for them.")
+            log.info(f"the command has finished, but {len(left)} of its processes still work; waiting for them.")
         return sample.time - self._active_at < _QUIET_SECONDS
 
     def _is_detached(self, process: Process) -> bool:
@@ -45,4 +44,5 @@ class Leftovers:
         try:
             return os.getsid(process.pid) != os.getsid(self._guardian) and not holds_gpu(process.pid)
         except OSError:
+            log.note_error()
             return True

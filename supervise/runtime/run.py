@@ -1,23 +1,45 @@
-"""One run, from top to bottom: attempts, until one is the last."""
+"""One run, from top to bottom: builds its components, and makes attempts until one is the last."""
 
+import contextlib
+import functools
 import os
 import socket
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
+from supervise import log
 from supervise.capture import nccl, nsys
+from supervise.cluster.join import join_crew
+from supervise.config import Options
 from supervise.errors import EXIT_RETRY_ELSEWHERE, SuperviseError
+from supervise.gpu.watch import GpuWatch
 from supervise.judge.restart import Aftermath, decide_restart
-from supervise.model.decision import Ending, EndKind, signal_ending
+from supervise.model.decision import FAILURES, Decision, Ending, EndKind, signal_ending
 from supervise.model.durations import format_duration
+from supervise.model.event import Sink
 from supervise.model.record import Record
+from supervise.model.sample import Sample
+from supervise.monitor.requests import ControlRequests
+from supervise.monitor.status import StatusPublisher
+from supervise.observe.environment import job_environment
+from supervise.observe.job import Observer
+from supervise.platforms.detect import detect
+from supervise.resume.resumer import Handover, Resumer
+from supervise.rundir.directory import RunDirectory
+from supervise.runtime import messages
 from supervise.runtime.attempt import Attempt, Outcome
-from supervise.runtime.introduction import introduce
-from supervise.runtime.parts import Parts, shown_path
+from supervise.runtime.collectors import Collectors
+from supervise.runtime.history import History
+from supervise.runtime.incident import Investigator
+from supervise.runtime.job import Job
+from supervise.runtime.profiles import Profiles
+from supervise.runtime.sampler import Sampler
+from supervise.runtime.stall_sampler import Lookout
+from supervise.runtime.stop import Stop
+from supervise.runtime.wind_down import WindDown
 
 # The slowest node may wait for a save, a profiler and its GPUs before it reports.
-_AFTERMATH_PATIENCE = 20 * 60.0
-_FAILURES = (EndKind.HUNG, EndKind.CRASHED, EndKind.NODE_LOST)
+_RESTART_DECISION_TIMEOUT = 20 * 60.0
 
 
 class _NodeReport(Record, frozen=True):
@@ -25,101 +47,151 @@ class _NodeReport(Record, frozen=True):
     newest_step: int | None = None
 
 
-def run(parts: Parts) -> int:
-    for line in introduce(parts):
-        parts.tell(line)
-    for warning in (*nsys.command_warnings(parts.platform.command), *nccl.environment_warnings(os.environ)):
-        parts.tell(warning)
-    parts.record("started", "supervise started")
-    try:
-        if parts.platform.topology.node_rank == 0:
-            parts.resumer.open_ledger(_run_name(parts))
-        ending = _attempts(parts)
-    except SuperviseError as error:
-        parts.job.wait(0)
-        refusal = Ending(EndKind.REFUSED, error.exit_code, str(error))
-        ending = signal_ending(parts.job.stop_signal.number) if parts.job.stop_signal else refusal
-    return _finish(parts, ending)
+class Supervisor:
+    """Owns what lasts for a whole run, and gives each component of an attempt only what that uses."""
 
+    def __init__(self, options: Options, command: Sequence[str], job: Job, closing: contextlib.ExitStack) -> None:
+        self._options, self._job = options, job
+        self._platform = platform = detect(options, command, os.environ)
+        log.speaks_for_job = platform.topology.node_rank == 0 or not platform.merges_output
+        secret = {"SUPERVISE_SECRET": platform.secret} if platform.secret else {}
+        self.coordinator = join_crew(platform.topology, options, {**os.environ, **secret})
+        closing.callback(self.coordinator.close)
+        self._resumer = Resumer(options, platform.command, self.coordinator, platform.topology.nnodes)
+        self._directory = RunDirectory(options, platform.topology, platform.run_dir)
+        closing.callback(self._directory.close)
+        self._requests = ControlRequests(self._directory)
+        self._status = StatusPublisher(self._directory, options.policy, self._requests)
+        self.history = History(self._directory, platform.command, self._open_sinks(closing))
+        closing.callback(self._status.close)
+        self._gpus = GpuWatch(os.environ)
+        closing.callback(self._gpus.close)
+        self._observer: Observer | None = None
 
-def _run_name(parts: Parts) -> str:
-    """A container that is restarted carries its run on, although its run directory may be new."""
-    is_entrypoint = parts.job.guardian == 1 and "KUBERNETES_SERVICE_HOST" in os.environ and not parts.options.run_dir
-    return f"pod {socket.gethostname()}" if is_entrypoint else str(parts.directory.path)
+    def _open_sinks(self, closing: contextlib.ExitStack) -> list[Sink]:
+        options = self._options
+        sinks: list[Sink] = [self._directory.note_event, self._status.note_event]
+        if options.notify or options.on_event:
+            from supervise.monitor.notifier import Couriers
 
+            sinks.append(closing.enter_context(contextlib.closing(Couriers(options, self._directory))).note_event)
+        if options.http:
+            from supervise.monitor.server import serve
 
-def _attempts(parts: Parts) -> Ending:
-    """Returns the last attempt's ending, with the code to exit with and the reason to go no further."""
-    job = parts.job
-    while True:
-        handover = parts.resumer.prepare(parts.round + 1)
-        job.wait(0)
-        if job.stop_signal:
-            return signal_ending(job.stop_signal.number)
-        outcome = Attempt(parts, handover).run()
-        aftermath = _agree_on_aftermath(parts, outcome)
-        if aftermath.restart and not job.stop_signal:
-            parts.tell(
-                f"{aftermath.reason}{f' in {format_duration(aftermath.delay)}' if aftermath.delay >= 1 else ''}."
-            )
-            parts.record("restart", aftermath.reason)
-            _back_off(parts, aftermath.delay)
-        if job.stop_signal and (aftermath.restart or outcome.ending.kind is not EndKind.FINISHED):
-            return signal_ending(job.stop_signal.number)
-        if not aftermath.restart:
-            failed = outcome.ending.kind in _FAILURES
-            reason = aftermath.reason if failed else outcome.ending.reason
-            return Ending(outcome.ending.kind, aftermath.exit_code, reason)
+            if server := serve(options.http, self._status.view, self._directory):
+                closing.callback(server.close)
+        return sinks
 
+    def run(self) -> int:
+        job, command = self._job, self._platform.command
+        lines = messages.first_lines(self._options, self._gpus.describe(), self._directory.path)
+        warnings = (*nsys.command_warnings(command), *nccl.environment_warnings(os.environ))
+        for line in filter(None, (*lines, self._resumer.describe(), *warnings)):
+            log.job_info(line)
+        self.history.emit("started", "supervise started")
+        try:
+            if self._platform.topology.node_rank == 0:
+                self._resumer.open_ledger(self._run_name())
+            ending = self._attempts()
+        except SuperviseError as error:
+            job.wait(0)
+            refusal = Ending(EndKind.REFUSED, error.exit_code, str(error))
+            ending = signal_ending(job.stop_signal.number) if job.stop_signal else refusal
+        return self._finish(ending)
 
-def _back_off(parts: Parts, seconds: float) -> None:
-    deadline = time.monotonic() + seconds
-    while time.monotonic() < deadline and not parts.job.stop_signal:
-        parts.job.wait(deadline - time.monotonic())
+    def _run_name(self) -> str:
+        """A container that is restarted carries its run on, although its run directory may be new."""
+        is_pod = self._job.guardian == 1 and "KUBERNETES_SERVICE_HOST" in os.environ and not self._options.run_dir
+        return f"pod {socket.gethostname()}" if is_pod else str(self._directory.path)
 
+    def _attempts(self) -> Ending:
+        """Returns the last attempt's ending, with the code to exit with and the reason to go no further."""
+        job = self._job
+        while True:
+            handover = self._resumer.prepare(self.history.round + 1)
+            job.wait(0)
+            if job.stop_signal:
+                return signal_ending(job.stop_signal.number)
+            outcome = self._attempt(handover)
+            ending, decision = outcome.ending, self._decide_restart(outcome)
+            if decision.restart and not job.stop_signal:
+                log.job_info(f"{decision.reason}{f' in {format_duration(decision.delay)}' * (decision.delay >= 1)}.")
+                self.history.emit("restart", decision.reason)
+                deadline = time.monotonic() + decision.delay
+                while time.monotonic() < deadline and not job.stop_signal:
+                    job.wait(deadline - time.monotonic())
+            if job.stop_signal and (decision.restart or ending.kind is not EndKind.FINISHED):
+                return signal_ending(job.stop_signal.number)
+            if not decision.restart:
+                reason = decision.reason if ending.kind in FAILURES else ending.reason
+                return Ending(ending.kind, decision.exit_code, reason)
 
-def _agree_on_aftermath(parts: Parts, outcome: Outcome) -> Aftermath:
-    history, max_restarts = parts.history, parts.options.max_restarts
-    may_restart = max_restarts and outcome.ending.kind in _FAILURES
-    mine = _NodeReport(tuple(outcome.still_held), parts.resumer.newest_complete_step() if may_restart else None)
+    def _attempt(self, handover: Handover) -> Outcome:
+        options, job, platform, history = self._options, self._job, self._platform, self.history
+        resumer, gpus, directory = self._resumer, self._gpus, self._directory
+        number = history.begin_attempt(handover.checkpoint, handover.refused)
+        folder = directory.path / f"attempt-{number}"
+        if self._observer:
+            self._observer.probes.close()
+        write_output = functools.partial(directory.write_output, number)
+        observer = self._observer = Observer(options, number, job.guardian, job.address, write_output)
+        stalls = Lookout(options.policy, observer)
+        may_run_again = options.max_restarts or platform.stop_budget is not None
+        profiles = Profiles(job, history.emit, number if may_run_again else None)
+        wind_down = WindDown(options, job, observer, profiles, platform.stop_budget, platform.topology.nnodes)
+        sampler = Sampler(options, job, observer, stalls, gpus, platform, resumer, self._requests, wind_down, history)
+        collectors = Collectors(options, job, observer, stalls, gpus, folder).all
+        incidents = Investigator(collectors, self.coordinator, directory, history)
+        stop = Stop(options.grace, job, observer, gpus, profiles, wind_down, resumer.saving, history.emit)
 
-    def decide(reports: Mapping[int, _NodeReport]) -> Aftermath:
-        held = [thing for report in reports.values() for thing in report.still_held]
-        newest = max((report.newest_step for report in reports.values() if report.newest_step), default=None)
-        aftermath = decide_restart(history.run, history.first_attempt, max_restarts, newest, held)
-        if aftermath.restart and len(reports) < parts.platform.topology.nnodes:
-            return Aftermath(restart=False, exit_code=EXIT_RETRY_ELSEWHERE, reason="not every node is there to restart")
-        return aftermath
+        environment = job_environment(os.environ, options, directory.path, number, job.address)
+        environment |= nccl.recorder_environment(environment, folder) | platform.environment | handover.environment
+        gpus.begin_attempt()
+        command = (*platform.command, *handover.arguments)
+        job.launch(command, environment, platform.ignored_signals, observer, sampler.is_not_a_stop)
+        history.emit("launched", pid=job.top and job.top.pid)
 
-    topic = f"aftermath-{parts.round}"
-    agreed = parts.crew.settle(topic, mine, decide, (_NodeReport, Aftermath), _AFTERMATH_PATIENCE)
-    return agreed or decide({parts.platform.topology.node_rank: mine})
+        outcome = Attempt(sampler, self.coordinator, self._publish, incidents, wind_down, stop).run()
+        resumer.end_attempt(outcome.ending, observer.take_notes(), observer.probes.has_reported)
+        history.end_attempt(outcome.ending)
+        return outcome
 
+    def _publish(self, sample: Sample, decision: Decision) -> None:
+        self._directory.journal(sample)
+        self.history.note_tick(sample, decision, self._resumer.checkpoint, self._resumer.resumed_at)
+        self._status.publish(self.history.run, sample, decision)
 
-def _finish(parts: Parts, ending: Ending) -> int:
-    history = parts.history
-    history.finish(ending.kind.value, ending.exit_code)
-    verdict, folder = history.verdict, history.incident_folder
-    if ending.kind is EndKind.FINISHED:
-        parts.record("finished", ending.reason, exit_code=ending.exit_code)
-    elif ending.kind in (EndKind.SIGNALLED, EndKind.EXPIRING):
-        parts.record("stopped", ending.reason, exit_code=ending.exit_code)
-    else:
-        parts.record("gave-up", ending.reason, verdict, folder, exit_code=ending.exit_code)
-        _say_last_words(parts, ending)
-    parts.directory.writer.flush(2)  # a requeue ends us at once
-    exit_code = parts.platform.finish(history.run, verdict, ending.exit_code)
-    if exit_code != ending.exit_code:
-        history.finish(ending.kind.value, exit_code)
-    return exit_code
+    def _decide_restart(self, outcome: Outcome) -> Aftermath:
+        history, max_restarts, topology = self.history, self._options.max_restarts, self._platform.topology
+        may_restart = max_restarts and outcome.ending.kind in FAILURES
+        mine = _NodeReport(tuple(outcome.still_held), self._resumer.newest_complete_step() if may_restart else None)
 
+        def decide(reports: Mapping[int, _NodeReport]) -> Aftermath:
+            held = [thing for report in reports.values() for thing in report.still_held]
+            newest = max((report.newest_step for report in reports.values() if report.newest_step), default=None)
+            decision = decide_restart(history.run, history.first_attempt, max_restarts, newest, held)
+            if decision.restart and len(reports) < topology.nnodes:
+                reason = "not every node is there to restart"
+                return Aftermath(restart=False, exit_code=EXIT_RETRY_ELSEWHERE, reason=reason)
+            return decision
 
-def _say_last_words(parts: Parts, ending: Ending) -> None:
-    """The launcher's own complaints about the stop have pushed the verdict off the screen."""
-    verdict, folder = parts.history.verdict, parts.history.incident_folder
-    if ending.kind is EndKind.REFUSED or verdict is None or folder is None:
-        parts.say(ending.reason)
-    elif ending.kind is not EndKind.CRASHED:
-        parts.tell(f"exit {ending.exit_code}: {ending.reason}. {verdict.summary} See {shown_path(folder)}/report.txt")
-    elif parts.options.max_restarts or ending.exit_code == EXIT_RETRY_ELSEWHERE:
-        parts.tell(f"exit {ending.exit_code}: {ending.reason}. {verdict.first_error or verdict.summary}")
+        topic, types = f"restart-{history.round}", (_NodeReport, Aftermath)
+        agreed = self.coordinator.settle(topic, mine, decide, types, _RESTART_DECISION_TIMEOUT)
+        return agreed or decide({topology.node_rank: mine})
+
+    def _finish(self, ending: Ending) -> int:
+        history = self.history
+        history.finish(ending.kind.value, ending.exit_code)
+        verdict, folder = history.verdict, history.incident_folder
+        if ending.kind is EndKind.FINISHED:
+            history.emit("finished", ending.reason, exit_code=ending.exit_code)
+        elif ending.kind in (EndKind.SIGNALLED, EndKind.EXPIRING):
+            history.emit("stopped", ending.reason, exit_code=ending.exit_code)
+        else:
+            history.emit("gave-up", ending.reason, verdict, folder, exit_code=ending.exit_code)
+            messages.log_last_line(ending, verdict, folder, bool(self._options.max_restarts))
+        self._directory.writer.flush(2)  # a requeue ends us at once
+        exit_code = self._platform.finish(history.run, verdict, ending.exit_code)
+        if exit_code != ending.exit_code:
+            history.finish(ending.kind.value, exit_code)
+        return exit_code

@@ -1,13 +1,16 @@
 """Ending an attempt: let saves and profilers finish, stop every process, and see the GPUs come free."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from supervise.model.capture import Capture
+from supervise import log
+from supervise.gpu.watch import GpuWatch
+from supervise.model.capture import Capture, Process
 from supervise.model.decision import Ending, EndKind
 from supervise.model.durations import format_duration
 from supervise.observe.job import Observer
-from supervise.runtime.parts import Parts
+from supervise.runtime.history import Emit
+from supervise.runtime.job import Job
 from supervise.runtime.profiles import Profiles
 from supervise.runtime.wind_down import WindDown
 from supervise.system.procfs import holds_gpu
@@ -15,83 +18,92 @@ from supervise.system.stopping import RELEASE_PATIENCE, SAVE_PATIENCE, Stopped, 
 
 
 class Stop:
+    """The end of one attempt. `saving` tells whether any of some processes is writing a checkpoint."""
+
     def __init__(
-        self, parts: Parts, observer: Observer, ending: Ending, profiles: Profiles, wind_down: WindDown
+        self,
+        grace: float,
+        job: Job,
+        observer: Observer,
+        gpus: GpuWatch,
+        profiles: Profiles,
+        wind_down: WindDown,
+        saving: Callable[[Sequence[Process]], bool],
+        emit: Emit,
     ) -> None:
-        self._parts = parts
-        self._observer = observer
-        self._ending = ending
-        self._profiles = profiles
-        self._wind_down = wind_down
+        self.profiles = profiles
+        self._grace, self._job, self._observer, self._gpus = grace, job, observer, gpus
+        self._wind_down, self._is_saving, self._emit = wind_down, saving, emit
         self._save_deadline: float | None = None
         self._saving = False
         self._saving_checked = 0.0
         self._spared = 0
-        parts.job.announce_stop(ending.exit_code)
 
-    def carry_out(self, captures: Sequence[Capture]) -> list[str]:
+    def announce(self, ending: Ending) -> None:
+        """From now on the guardian would finish the stop, should we die."""
+        self._job.announce_stop(ending.exit_code)
+
+    def carry_out(self, ending: Ending, captures: Sequence[Capture]) -> list[str]:
         """Returns what the job still holds afterwards."""
         from supervise.checkpoints.build_locks import BuildLocks  # not needed for the launch
 
-        parts, kind = self._parts, self._ending.kind
+        kind, finished = ending.kind, ending.kind is EndKind.FINISHED
         self._observer.refresh()
         locks = BuildLocks(self._observer.roster.processes, captures)
         if kind is EndKind.REFUSED:  # no SIGTERM: its handler might save over the checkpoint
-            stopped = stop_tree(self._observer.roster.tree, 0, parts.job.wait, hurry=lambda: True)
+            stopped = stop_tree(self._observer.roster.tree, 0, self._job.wait, hurry=lambda: True)
         else:
-            stopped = self._stop_gently()
-        parts.job.flush()
+            stopped = self._stop_gently(finished)
+        self._job.flush()
         held = [f"process {process.pid} ({process.name}, state {process.state})" for process in stopped.survivors]
         for path in () if held else locks.clear():
-            parts.say(f"removed {path}: the stop cut an extension's build short, and its lock would hang the next.")
-        held = held or self._wait_for_gpus()
-        self._tell(stopped, held)
+            log.info(f"removed {path}: the stop cut an extension's build short, and its lock would hang the next.")
+        # After a success or a stop signal no restart follows, and the exit code is settled.
+        if not held and kind not in (EndKind.FINISHED, EndKind.SIGNALLED):
+            held = self._wait_for_gpus()
+        self._report(stopped, held, finished)
         return held
 
-    def _stop_gently(self) -> Stopped:
-        job, roster, finished = self._parts.job, self._observer.roster, self._ending.kind is EndKind.FINISHED
+    def _stop_gently(self, finished: bool) -> Stopped:
+        job, roster = self._job, self._observer.roster
         while not job.stop_signal and not finished and self._save_goes_on():
             job.wait(0.5)
-        self._profiles.end(roster.processes, finished, self._wind_down.time_left, self._out_of_time)
+        self.profiles.end(roster.processes, finished, self._wind_down.time_left, self._out_of_time)
         if finished:
-            on_gpus = self._parts.gpus.pids
+            on_gpus = self._gpus.pids
             self._spared = spare_unless(roster.tree, lambda pid: pid in on_gpus or holds_gpu(pid))
-        return stop_tree(roster.tree, self._parts.options.grace, job.wait, self._save_goes_on, self._out_of_time)
+        return stop_tree(roster.tree, self._grace, job.wait, self._save_goes_on, self._out_of_time)
 
     def _out_of_time(self) -> bool:
         # The platform's SIGKILL would tear a save no later than ours, so a save keeps its chance.
-        return self._parts.job.hurried or (self._wind_down.time_left <= 0 and not self._save_goes_on())
+        return self._job.hurried or (self._wind_down.time_left <= 0 and not self._save_goes_on())
 
     def _save_goes_on(self) -> bool:
         now = time.monotonic()
-        if self._parts.options.checkpoint_dir and now - self._saving_checked >= 0.5:
+        if now - self._saving_checked >= 0.5:
             self._observer.refresh()
-            self._saving, self._saving_checked = self._parts.resumer.saving(self._observer.roster.processes), now
+            self._saving, self._saving_checked = self._is_saving(self._observer.roster.processes), now
         if self._saving and self._save_deadline is None:
             self._save_deadline = now + SAVE_PATIENCE
-            self._parts.say(f"a checkpoint is being written; waiting up to {format_duration(SAVE_PATIENCE)} for it.")
+            log.info(f"a checkpoint is being written; waiting up to {format_duration(SAVE_PATIENCE)} for it.")
         return self._saving and now < (self._save_deadline or 0)
 
     def _wait_for_gpus(self) -> list[str]:
-        """Not after a success, nor when told to stop: no restart follows, and the exit code is settled."""
-        if self._ending.kind in (EndKind.FINISHED, EndKind.SIGNALLED):
-            return []
-        parts, deadline = self._parts, time.monotonic() + RELEASE_PATIENCE
-        while (held := parts.gpus.unreleased()) != [] and time.monotonic() < deadline and not parts.job.stop_signal:
-            parts.job.wait(0.1)
+        deadline = time.monotonic() + RELEASE_PATIENCE
+        while (held := self._gpus.unreleased()) != [] and time.monotonic() < deadline and not self._job.stop_signal:
+            self._job.wait(0.1)
         return held or []
 
-    def _tell(self, stopped: Stopped, held: Sequence[str]) -> None:
-        parts = self._parts
-        parts.directory.event("cleared", processes=stopped.total, still_held=held)
+    def _report(self, stopped: Stopped, held: Sequence[str], finished: bool) -> None:
+        self._emit("cleared", processes=stopped.total, still_held=held)
         if held:
-            parts.say(f"still held after {format_duration(RELEASE_PATIENCE)}: {'; '.join(held)}.")
-        elif stopped.total and self._ending.kind is EndKind.FINISHED:
-            parts.say(f"the job left {_processes(stopped.total)} on a GPU: stopped.")
+            log.info(f"still held after {format_duration(RELEASE_PATIENCE)}: {'; '.join(held)}.")
+        elif stopped.total and finished:
+            log.info(f"the job left {_processes(stopped.total)} on a GPU: stopped.")
         elif stopped.total:
-            parts.say(f"stopped {_processes(stopped.total)}; none is left.")
+            log.info(f"stopped {_processes(stopped.total)}; none is left.")
         if self._spared:
-            parts.say(f"the job left {_processes(self._spared)} without a GPU: left running.")
+            log.info(f"the job left {_processes(self._spared)} without a GPU: left running.")
 
 
 def _processes(count: int) -> str:

@@ -1,17 +1,19 @@
 """From a signal to stop until the job has left. While it works on, it is for the sender to escalate."""
 
-import contextlib
 import os
 import signal
 import time
 
 from msgspec.structs import replace
 
+from supervise import log
+from supervise.config import Options
 from supervise.judge.clocks import Clocks, advance
 from supervise.judge.limits import outlasts_signal
+from supervise.model.decision import Ending, EndKind
 from supervise.model.sample import Sample, StopSignal
 from supervise.observe.job import Observer
-from supervise.runtime.parts import Parts
+from supervise.runtime.job import Job
 from supervise.runtime.profiles import Profiles
 from supervise.system.stopping import SIGNAL_PATIENCE, send_signal
 
@@ -20,13 +22,16 @@ _SAME_SIGTERM = 2.0  # SLURM sends it twice, and the second could break into a h
 
 
 class WindDown:
-    def __init__(self, parts: Parts, observer: Observer, profiles: Profiles) -> None:
+    """Passes stop signals on to the job, and tells when it has left or has gone lifeless."""
+
+    def __init__(
+        self, options: Options, job: Job, observer: Observer, profiles: Profiles, stop_budget: float | None, nnodes: int
+    ) -> None:
         self.signal: StopSignal | None = None
-        self.lifeless = False  # by what this node shows
-        self._parts = parts
-        self._observer = observer
+        self._options, self._job, self._observer, self._profiles = options, job, observer, profiles
         self._roster = observer.roster
-        self._profiles = profiles
+        self._stop_budget, self._nnodes = stop_budget, nnodes
+        self._lifeless = False  # by what this node shows
         self._clocks = Clocks()
         self._began = self._sigterm_at = float("-inf")
         self._reached_group = False
@@ -34,55 +39,63 @@ class WindDown:
 
     def pass_signals_on(self) -> None:
         """As if there were no supervise: to the top process alone."""
-        for received in self._parts.job.take_stop_signals():
+        for received in self._job.take_stop_signals():
             self._reached_group |= received.reached_job
             self.pass_on(received.number, received.reached_job)
 
     def pass_on(self, number: int, reached_job: bool = False) -> None:
-        parts = self._parts
         if self.signal is None:
             self._began = time.monotonic()
-            patience = max(parts.options.grace, SIGNAL_PATIENCE)
+            patience = max(self._options.grace, SIGNAL_PATIENCE)
             self.signal = StopSignal(number, min(patience, self.time_left))
-            parts.say(f"got {signal.Signals(number).name}; stopping the job, which has time for as long as it works.")
+            log.info(f"got {signal.Signals(number).name}; stopping the job, which has time for as long as it works.")
             self._observer.refresh()
-            self._profiles.end(self._roster.processes, False, self.time_left, lambda: parts.job.hurried)
+            self._profiles.end(self._roster.processes, False, self.time_left, lambda: self._job.hurried)
         repeated = number == signal.SIGTERM and time.monotonic() - self._sigterm_at < _SAME_SIGTERM
         self._sigterm_at = time.monotonic() if number == signal.SIGTERM else self._sigterm_at
         if not reached_job and not repeated:
-            parts.job.signal_top(number)
-        parts.job.announce_signal_passed(self.signal.number)
+            self._job.signal_top(number)
+        self._job.announce_signal_passed(self.signal.number)
+
+    def may_stop(self, ending: Ending | None) -> bool:
+        """Another node's job may have left on a signal while this one's still saves, or has yet to be told."""
+        if ending is None or ending.kind is not EndKind.SIGNALLED:
+            return True
+        if self.signal is None:
+            self.pass_on(signal.SIGTERM)
+        return self._nnodes == 1 or self.job_has_left or self._lifeless
 
     @property
     def time_left(self) -> float:
         """Until shortly before the platform's SIGKILL, if the signal was its last warning."""
-        budget = self._parts.platform.stop_budget
+        budget = self._stop_budget
         if budget is None or self._began < 0:
             return float("inf")
         return self._began + budget - min(_BUDGET_MARGIN, budget / 4) - time.monotonic()
 
     def follow(self, sample: Sample) -> Sample:
-        sample = replace(sample, stop_signal=self.signal) if self.signal else sample
+        self._profiles.note(self._roster.processes)
         if self.signal:
-            self._clocks = advance(self._clocks, sample, self._parts.options.policy)
-            self.lifeless = outlasts_signal(self._clocks, sample)
+            sample = replace(sample, stop_signal=self.signal)
+            self._clocks = advance(self._clocks, sample, self._options.policy)
+            self._lifeless = outlasts_signal(self._clocks, sample)
             self._tell_orphans()
         return sample
 
     @property
     def job_has_left(self) -> bool:
-        job, roster = self._parts.job, self._roster
+        job, roster = self._job, self._roster
         top_runs = job.top is not None and job.exit_code is None
         return job.hurried or not (top_runs or any(map(roster.is_python, roster.ranks.values())))
 
     def _tell_orphans(self) -> None:
         """A wrapper script dies of the signal and passes nothing on."""
-        if self._parts.job.exit_code is None:
+        if self._job.exit_code is None:
             return
         left = self._roster.stats
         for process in left.values():
             if process.parent not in left and process.pid not in self._told_orphans:
                 self._told_orphans.add(process.pid)
-                with contextlib.suppress(OSError):
-                    if not (self._reached_group and os.getpgid(process.pid) == os.getpgid(self._parts.job.guardian)):
+                with log.suppress(OSError):
+                    if not (self._reached_group and os.getpgid(process.pid) == os.getpgid(self._job.guardian)):
                         send_signal(process.pid, process.started, signal.SIGTERM)

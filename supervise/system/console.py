@@ -1,6 +1,5 @@
 """The user's stdout and stderr, and the stand-ins for them that the job writes to."""
 
-import contextlib
 import errno
 import fcntl
 import os
@@ -8,6 +7,7 @@ import termios
 import time
 from collections.abc import Callable
 
+from supervise import log
 from supervise.system.writer import BoundedWriter
 
 BACKLOG_BYTES = 64 << 20
@@ -51,10 +51,10 @@ class Stream:
     def open_stand_in(self) -> tuple[int, int]:
         """Our end and the job's: a terminal if this is one, so that progress bars behave the same."""
         if os.isatty(self.descriptor):
-            with contextlib.suppress(OSError):
+            with log.suppress(OSError):
                 return self._open_terminal()
         ours, theirs = os.pipe()
-        with contextlib.suppress(OSError):
+        with log.suppress(OSError):
             fcntl.fcntl(ours, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
         return ours, theirs
 
@@ -67,7 +67,7 @@ class Stream:
         return ours, theirs
 
     def copy_size_to(self, stand_in: int) -> None:
-        with contextlib.suppress(OSError):
+        with log.suppress(OSError):
             fcntl.ioctl(stand_in, termios.TIOCSWINSZ, fcntl.ioctl(self.descriptor, termios.TIOCGWINSZ, bytes(8)))
 
 

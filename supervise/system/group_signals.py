@@ -1,6 +1,5 @@
 """Tells a signal that was sent to our whole process group from one that was sent to us alone."""
 
-import contextlib
 import os
 import re
 import shutil
@@ -8,6 +7,7 @@ import signal
 import subprocess
 import time
 
+from supervise import log
 from supervise.system.linux import signal_me_when_parent_dies
 from supervise.system.procfs import read_file
 
@@ -24,7 +24,7 @@ class Witness:
         self.pid: int | None = None
         self._heard: set[int] = set()
         reading, self._lifeline = os.pipe()  # never written: it ends when we do
-        with contextlib.suppress(OSError):
+        with log.suppress(OSError):
             cat = subprocess.Popen(
                 [shutil.which("cat") or "cat"],
                 env={},

@@ -3,7 +3,6 @@
 It decides nothing while the watchdog lives, and is kept small so that it has little to get wrong.
 """
 
-import contextlib
 import errno
 import os
 import selectors
@@ -13,7 +12,9 @@ import time
 from collections.abc import Callable
 from typing import NoReturn
 
+from supervise import log
 from supervise.errors import EXIT_REFUSED, EXIT_SIGNAL_BASE
+from supervise.probe.errors import unlogged
 from supervise.system import linux, wire
 from supervise.system.console import Console
 from supervise.system.deadline import Pending
@@ -99,6 +100,7 @@ class _Guardian:
         self._inherited_mask = inherited_mask
         self._grace = grace
         self._console = Console()
+        log.console = self._console.say
         self._to_watchdog = BoundedWriter(connection.fileno(), _WATCHDOG_BACKLOG_BYTES)
         self._unpacker = wire.Unpacker()
         self._selector = selectors.DefaultSelector()
@@ -112,7 +114,6 @@ class _Guardian:
         self._stop_signal: int | None = None
         self._ctrl_cs = 0
         self._watched = True
-        self._complained = False
         self._pings_missed = 0
         self._pinged_at = time.monotonic()
 
@@ -134,13 +135,11 @@ class _Guardian:
             try:
                 key.data()
             except Exception as error:  # were we to die, the watchdog would take the job down
-                self._complain_once(error)
+                log.note_error()
+                log.info_once(f"a fault in supervise itself; please report it: {error!r}", "fault")
         self._relay.attend()
-
-    def _complain_once(self, error: Exception) -> None:
-        if not self._complained:
-            self._complained = True
-            self._console.say(f"a fault in supervise itself; please report it: {error!r}")
+        while unlogged:
+            self._tell(wire.IgnoredError(unlogged.popleft().encode(errors="replace")))
 
     def _tell(self, message: wire.Message) -> bool:
         essential = not isinstance(message, wire.Output)
@@ -150,6 +149,7 @@ class _Guardian:
         try:
             data = self._connection.recv(1 << 16)
         except OSError:
+            log.note_error()
             data = b""
         if not data:
             self._selector.unregister(self._connection)
@@ -228,7 +228,7 @@ class _Guardian:
         return to_group and (self._job is None or os.getpgid(self._job) == os.getpgrp())
 
     def _reap(self) -> None:
-        with contextlib.suppress(ChildProcessError):
+        with log.suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 pid, code = ended[0], os.waitstatus_to_exitcode(ended[1])
                 if pid == self._watchdog:

@@ -1,11 +1,11 @@
 """The watchdog's end of its connection to the guardian."""
 
-import contextlib
 import queue
 import socket
 import threading
 from collections.abc import Callable
 
+from supervise import log
 from supervise.system import wire
 from supervise.system.writer import BoundedWriter
 
@@ -57,7 +57,7 @@ class Link:
 
     def _listen(self) -> None:
         unpacker, gap, buffer = wire.Unpacker(), False, memoryview(bytearray(1 << 18))
-        with contextlib.suppress(OSError):
+        with log.suppress(OSError):
             while size := self._connection.recv_into(buffer):
                 for message in unpacker.feed(bytes(buffer[:size])):
                     if isinstance(message, wire.Ping):

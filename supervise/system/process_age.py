@@ -4,6 +4,7 @@ import os
 import time
 from pathlib import Path
 
+from supervise import log
 from supervise.model.capture import Process
 from supervise.system.procfs import read_stat
 
@@ -21,4 +22,5 @@ def written_since_start(path: Path, process: Process) -> bool:
     try:
         return path.stat().st_mtime >= time.time() - age - CLOCK_SLACK
     except OSError:
+        log.note_error()
         return False

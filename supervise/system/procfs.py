@@ -3,10 +3,11 @@
 psutil serves the rarer reads; here it would cost several times the supervisor's whole CPU budget.
 """
 
-import contextlib
 import os
 import re
 from typing import NamedTuple
+
+from supervise import log
 
 _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 
@@ -36,6 +37,7 @@ def read_file(pid: int, name: str) -> bytes | None:
         finally:
             os.close(descriptor)
     except OSError:
+        log.note_error()
         return None
 
 
@@ -82,9 +84,9 @@ def is_writing_output(pid: int) -> bool:
 
 def holds_gpu(pid: int) -> bool:
     """It has the device open that only CUDA's and ROCm's compute contexts use."""
-    with contextlib.suppress(OSError):
+    with log.suppress(OSError):
         for descriptor in os.listdir(f"/proc/{pid}/fd"):
-            with contextlib.suppress(OSError):
+            with log.suppress(OSError):
                 if os.readlink(f"/proc/{pid}/fd/{descriptor}") in ("/dev/nvidia-uvm", "/dev/kfd", "/dev/dxg"):
                     return True
     return False
@@ -109,6 +111,7 @@ def thread_names(pid: int) -> set[str]:
     try:
         threads = os.listdir(f"/proc/{pid}/task")
     except OSError:
+        log.note_error()
         return set()
     return {(read_file(pid, f"task/{thread}/comm") or b"").decode(errors="replace").strip() for thread in threads}
 
@@ -118,6 +121,7 @@ def handled_signals(pid: int) -> set[int] | None:
         with open(f"/proc/{pid}/status", "rb") as file:  # a long list of groups may come first
             found = re.search(rb"(?m)^SigCgt:\s*([0-9a-f]+)", file.read())
     except OSError:
+        log.note_error()
         return None
     return {number for number in range(1, 65) if int(found[1], 16) >> (number - 1) & 1} if found else None
 

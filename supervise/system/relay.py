@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from supervise import log
 from supervise.system.beat import next_beat
 from supervise.system.console import Console, Stream, file_identity
 from supervise.system.wire import Message, Output, OutputBlocked
@@ -47,7 +48,7 @@ class Relay:
         self._batch_due: float | None = None
         self._unfinished: dict[int, tuple[bytes, float]] = {}  # by channel: a line's start, and when it must go
         self._paused: set[int] = set()  # channels whose stream has no room
-        with contextlib.suppress(OSError):  # without it ranks share the launcher's channels
+        with log.suppress(OSError):  # without it ranks share the launcher's channels
             listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
             listener.bind(f"\0{address}-output")
             listener.listen(1024)
@@ -107,7 +108,7 @@ class Relay:
     def hand_over(self) -> None:
         """A process that outlives us would die of its next write. A `cat` takes our place for as long as it writes."""
         for descriptor, channel in self._left_open.items():
-            with contextlib.suppress(OSError):
+            with log.suppress(OSError):
                 os.set_blocking(descriptor, True)
                 subprocess.Popen(
                     ["cat"],
@@ -141,6 +142,7 @@ class Relay:
         except BlockingIOError:
             return 0
         except OSError:  # a terminal's way to say that the last writer has left
+            log.note_error()
             data = b""
         if not data:
             self._close(descriptor)
@@ -179,7 +181,7 @@ class Relay:
         os.close(descriptor)
 
     def _accept(self, listener: socket.socket) -> None:
-        with contextlib.suppress(OSError):
+        with log.suppress(OSError):
             probe, _ = listener.accept()
             probe.setblocking(False)
             self._selector.register(probe, selectors.EVENT_READ, functools.partial(self._answer, probe))
@@ -187,7 +189,7 @@ class Relay:
     def _answer(self, probe: socket.socket) -> None:
         """A probe shows descriptors of its process, and only those that are our channels are served."""
         self._selector.unregister(probe)
-        with probe, contextlib.ExitStack() as closing, contextlib.suppress(OSError, ValueError):
+        with probe, contextlib.ExitStack() as closing, log.suppress(OSError, ValueError):
             request, shown, _, _ = socket.recv_fds(probe, 9, 2)
             for descriptor in shown:
                 closing.callback(os.close, descriptor)
@@ -219,5 +221,5 @@ class Relay:
 
 
 def _tell_errno(probe: socket.socket, number: int) -> None:
-    with probe, contextlib.suppress(OSError):
+    with probe, log.suppress(OSError):
         probe.send(bytes([number]), socket.MSG_NOSIGNAL)

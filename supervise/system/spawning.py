@@ -5,6 +5,7 @@ import signal
 import subprocess
 from collections.abc import Collection, Sequence
 
+from supervise import log
 from supervise.system import linux
 from supervise.system.wire import Launch
 
@@ -43,4 +44,5 @@ def _is_text(path: bytes) -> bool:
         with open(path, "rb") as file:
             return b"\0" not in file.read(128)
     except OSError:
+        log.note_error()
         return False

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+from supervise import log
 from supervise.system.procfs import Stat, bytes_moved, read_stat
 from supervise.system.tree import ProcessTree
 
@@ -25,11 +26,12 @@ class Stopped(NamedTuple):
 
 def send_signal(pid: int, started: int, number: int) -> None:
     """Signal that very process, and never a stranger who has since been given its pid."""
-    with contextlib.ExitStack() as stack, contextlib.suppress(ProcessLookupError, PermissionError):
+    with contextlib.ExitStack() as stack, log.suppress(ProcessLookupError, PermissionError):
         try:
             handle = os.pidfd_open(pid)
             stack.callback(os.close, handle)
         except (OSError, AttributeError):  # before Linux 5.3, or forbidden by seccomp
+            log.note_error()
             handle = None
         if (now := read_stat(pid)) is None or now.started != started:
             return

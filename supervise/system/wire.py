@@ -23,6 +23,12 @@ class Say(_Tagged):
     text: bytes
 
 
+class IgnoredError(_Tagged):
+    """One of the guardian's, for the debug log."""
+
+    traceback: bytes
+
+
 class Stopping(_Tagged):
     """Should the watchdog die now, the guardian finishes the stop and exits with this."""
 
@@ -71,7 +77,7 @@ class OutputBlocked(_Tagged):
 
 
 _Order = Launch | Say | Stopping | Finish
-_News = Launched | LaunchFailed | Exited | Signalled | Output | OutputBlocked
+_News = Launched | LaunchFailed | Exited | Signalled | Output | OutputBlocked | IgnoredError
 Message = _Order | _News | Flush | Ping
 _decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
 

@@ -14,6 +14,7 @@ from supervise.model.decision import Ending, EndKind
 from supervise.resume.resumer import Resumer
 from tests.checkpoints import saves
 from tests.checkpoints.saves import OPTIMIZER, age, cut, every_file, put
+from supervise import log
 
 HUNG, FINISHED = Ending(EndKind.HUNG, 124), Ending(EndKind.FINISHED, 0)
 OUT = Path("out")
@@ -42,8 +43,9 @@ def trainer(folder, step):
 class Run:
     def __init__(self, command="train", name="run", directory="out", **options):
         self.said, self.attempts = [], itertools.count()
+        log.console = self.said.append
         options = Options(checkpoint_dir=directory, **options)
-        self.resumer = Resumer(options, command.split(), Alone(options.policy), self.said.append)
+        self.resumer = Resumer(options, command.split(), Alone(options.policy))
         self.resumer.open_ledger(name)
 
     def start(self):

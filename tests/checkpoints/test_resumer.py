@@ -25,16 +25,16 @@ from tests.checkpoints.saves import age, cut, every_file, put, torch_file
 FRESH_START = [Sighting(count, 30, "step") for count in (1, 2, 3)]
 
 
-def resumer(root, said=None, command=("train",), crew=None, **options):
+def resumer(root, command=("train",), crew=None, **options):
     options = Options(checkpoint_dir=str(root), **options)
-    return Resumer(options, command, crew or Alone(options.policy), (said if said is not None else []).append)
+    return Resumer(options, command, crew or Alone(options.policy))
 
 
-def test_a_torn_save_is_set_aside_and_the_one_before_handed_over(tmp_path):
-    root, said = tmp_path / "my {step} 'runs'", []
+def test_a_torn_save_is_set_aside_and_the_one_before_handed_over(tmp_path, said):
+    root = tmp_path / "my {step} 'runs'"
     whole = torch_file(root / "step-10.pt", step=10)
     cut(torch_file(root / "step-20.pt", step=20))
-    ours = resumer(root, said, resume_arg="--resume={checkpoint} --at {step} '{parent} {name}'")
+    ours = resumer(root, resume_arg="--resume={checkpoint} --at {step} '{parent} {name}'")
     handover = ours.prepare(1)
     assert handover.arguments == (f"--resume={whole}", "--at", "10", f"{root} step-10.pt")
     assert handover.environment["SUPERVISE_CHECKPOINT"] == str(whole)
@@ -56,9 +56,9 @@ def test_a_directory_that_does_not_exist_yet_is_a_fresh_start(tmp_path):
 @pytest.mark.parametrize(
     "save", [lambda root: torch_file(root / "step-10.pt"), lambda root: saves.trainer(root, 10, 2, "fsdp")]
 )
-def test_a_job_is_stopped_only_if_it_read_nothing(tmp_path, save):
-    saved, said = save(tmp_path), []
-    ours = resumer(tmp_path, said)
+def test_a_job_is_stopped_only_if_it_read_nothing(tmp_path, save, said):
+    saved = save(tmp_path)
+    ours = resumer(tmp_path)
     ours.prepare(0)
     os.listdir(tmp_path)
     list(saved.rglob("*"))
@@ -167,11 +167,11 @@ class Meeting:
         return Member()
 
     def prepare(self, roots, nnodes=None):
-        self.said, results = [], [None] * len(roots)
+        results = [None] * len(roots)
 
         def run(node):
             try:
-                ours = resumer(roots[node], self.said, crew=self.crew(node), nnodes=nnodes or len(roots))
+                ours = resumer(roots[node], crew=self.crew(node), nnodes=nnodes or len(roots))
                 results[node] = ours.prepare(0).checkpoint.path
             except SuperviseError as error:
                 results[node] = error.exit_code
@@ -208,20 +208,20 @@ def test_shards_on_the_nodes_own_disks_are_judged_together(tmp_path, save):
     assert [set(os.listdir(root)) - {"latest"} for root in roots] == [set(names[:2])] * 2
 
 
-def test_a_shared_filesystem_is_read_by_one_node(tmp_path):
+def test_a_shared_filesystem_is_read_by_one_node(tmp_path, said):
     root, meeting = tmp_path / "out", Meeting(4)
     saves.trainer(root, 10)
     cut(saves.trainer(root, 20) / "optimizer.pt")
     assert meeting.prepare([root] * 4) == [str(root / "checkpoint-10")] * 4
     assert [size > 100 for _, size in sorted(meeting.sizes.items())] == [True, False, False, False]
-    assert sum("set aside as" in line for line in meeting.said) == 1
+    assert sum("set aside as" in line for line in said) == 1
 
 
-def test_a_checkpoint_that_only_node_0_has_is_handed_to_all_with_a_warning(tmp_path):
+def test_a_checkpoint_that_only_node_0_has_is_handed_to_all_with_a_warning(tmp_path, said):
     roots, meeting = [tmp_path / "a", tmp_path / "b"], Meeting(2)
     torch_file(roots[0] / "step-10.pt")
     assert meeting.prepare(roots) == [str(root / "step-10.pt") for root in roots]
-    assert sum(line.startswith("WARNING: this node") for line in meeting.said) == 1
+    assert sum(line.startswith("WARNING: this node") for line in said) == 1
 
 
 def test_without_every_node_nothing_is_chosen_or_moved(tmp_path):

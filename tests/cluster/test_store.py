@@ -22,6 +22,7 @@ from supervise.model.topology import Topology
 from supervise.model.verdict import Cause, Verdict
 from supervise.system.deadline import Pending
 from tests.cluster.captures import capture_of
+from supervise import log
 
 PATIENCE = 120
 SECRET = {"SUPERVISE_SECRET": "only the nodes know this"}
@@ -50,8 +51,8 @@ def open_store(address):
 def join(address):
     crews = []
 
-    def joined(number, nnodes=2, environ=SECRET, say=lambda line: None):
-        crews.append(join_crew(Topology(nnodes, number, address), Options(), os.environ | environ, say))
+    def joined(number, nnodes=2, environ=SECRET):
+        crews.append(join_crew(Topology(nnodes, number, address), Options(), os.environ | environ))
         return crews[-1]
 
     yield joined
@@ -153,7 +154,8 @@ def test_without_a_secret_or_torch_a_node_says_so_and_ends_with_its_own_job(join
     (tmp_path / "torch.py").write_text("raise ImportError('libtorch is not built for this machine')")
     environ = SECRET | {"PYTHONPATH": str(tmp_path)} if lacking == "torch" else {"SUPERVISE_SECRET": " "}
     said, spoke = [], threading.Event()
-    crew = join(number, environ=environ, say=lambda line: (said.append(line), spoke.set()))
+    log.console = lambda line: (said.append(line), spoke.set())
+    crew = join(number, environ=environ)
 
     assert spoke.wait(PATIENCE)
     assert said[0].startswith("cannot coordinate") and lacking in said[0]

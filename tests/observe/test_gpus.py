@@ -30,13 +30,10 @@ def until(answer):
     return found
 
 
-@pytest.fixture
-def said():
-    return []
 
 
 @pytest.fixture
-def watch_on(monkeypatch, said):
+def watch_on(monkeypatch):
     """Starts a watch and waits for its baseline. Its patience is stretched, for loaded machines."""
     monkeypatch.setattr(gpus, "FRESH_WAIT_SECONDS", 60)
     monkeypatch.setattr("supervise.gpu.history.BEFORE_THE_JOB_SECONDS", 60)
@@ -44,7 +41,7 @@ def watch_on(monkeypatch, said):
 
     def start(driver, container=False, wait=True, **environment):
         monkeypatch.setattr(gpus, "in_host_pid_namespace", lambda: not container)
-        watches.append(gpus.GpuWatch(driver.environment | environment, said.append))
+        watches.append(gpus.GpuWatch(driver.environment | environment))
         if wait:
             watches[-1].read_fresh([])
         return watches[-1]
@@ -63,9 +60,9 @@ def left_after_a_stop(watch):
 
 
 def test_without_a_driver_there_is_no_helper(monkeypatch, said):
-    monkeypatch.setattr(gpus, "has_driver_library", lambda environ: False)
+    monkeypatch.setattr(nvml, "has_driver_library", lambda environ: False)
     before = psutil.Process().children()
-    watch = gpus.GpuWatch({}, said.append)
+    watch = gpus.GpuWatch({})
     assert (watch.read_fresh(RANKS), watch.unreleased(), watch.describe()) == (GpuView(), [], "no GPU driver")
     assert psutil.Process().children() == before and not said
 

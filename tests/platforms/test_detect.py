@@ -18,7 +18,7 @@ FILLED = "torchrun --nnodes {nnodes} --node-rank={node_rank} --master-addr {mast
 
 
 def platform_for(command, environ=(), **options):
-    return detect(Options(**options), shlex.split(command), {"HF_HOME": "/nonexistent", **dict(environ)}, print)
+    return detect(Options(**options), shlex.split(command), {"HF_HOME": "/nonexistent", **dict(environ)})
 
 
 def place(command, environ=(), **options):

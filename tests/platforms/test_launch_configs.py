@@ -23,7 +23,7 @@ def start(words, environ):
     flags = {name[2:].replace("-", "_"): text for name, text in zip(words[3:at:2], words[4:at:2], strict=True)}
     options = load_options(flags, environ)
     assert all(getattr(options, name) for name in flags)
-    return detect(options, words[at + 1 :], environ, print)
+    return detect(options, words[at + 1 :], environ)
 
 
 def test_the_job_is_what_its_comment_prints():

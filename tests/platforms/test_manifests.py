@@ -80,17 +80,16 @@ def test_bad_input_is_refused(words):
 
 def test_the_verdict_becomes_the_termination_message(tmp_path):
     environ = {"SUPERVISE_TERMINATION_GRACE": "2m", "SUPERVISE_TERMINATION_LOG": str(tmp_path / "message")}
-    platform = detect(Options(), ["python"], environ, print)
+    platform = detect(Options(), ["python"], environ)
     assert platform.stop_budget == 120
     assert platform.finish(run_that(EndKind.HUNG, 124), HUNG, 124) == 124
     message = json.loads((tmp_path / "message").read_text())
     assert (message["cause"], message["culprit_ranks"], message["exit_code"]) == ("rank-absent", [3], 124)
 
 
-def test_a_message_that_cannot_be_written_keeps_the_exit_code(tmp_path):
-    said = []
+def test_a_message_that_cannot_be_written_keeps_the_exit_code(tmp_path, said):
     environ = {"JOB_COMPLETION_INDEX": "0", "SUPERVISE_TERMINATION_LOG": str(tmp_path / "no/such")}
-    assert detect(Options(), ["python"], environ, said.append).finish(run_that(EndKind.FINISHED, 0), None, 0) == 0
+    assert detect(Options(), ["python"], environ).finish(run_that(EndKind.FINISHED, 0), None, 0) == 0
     assert "no/such" in said[0]
 
 

@@ -16,10 +16,9 @@ LISTENS = (
 DEAF = "import sys; print(flush=True); sys.stdin.read()"
 
 
-def test_only_ranks_with_a_handler_get_it():
-    said = []
+def test_only_ranks_with_a_handler_get_it(said):
     environ = {"SLURM_JOB_ID": "1", "ENVIRONMENT": "BATCH", "PATH": "/nonexistent"}
-    platform = detect(Options(), ["python"], environ, said.append)
+    platform = detect(Options(), ["python"], environ)
     kinds = [("python", Role.RANK, LISTENS), ("python", Role.RANK, DEAF), ("nsys", Role.RANK, LISTENS)]
     kinds += [("torchrun", Role.LAUNCHER, LISTENS), ("pt_data_worker", Role.WORKER, LISTENS)]
     children, processes = [], []

@@ -7,7 +7,8 @@ from click.testing import CliRunner
 from supervise.config import Options
 from supervise.model.topology import Topology
 from supervise.monitor import notifier
-from supervise.monitor.status import Outlets
+from supervise import log
+from tests.report.monitor import Monitor
 from supervise.rundir import writer
 from supervise.rundir.directory import RunDirectory
 from tests.report.night import write_night
@@ -40,17 +41,16 @@ def cli():
 
 @pytest.fixture
 def watchdog(tmp_path, monkeypatch):
-    """Opens a real run directory with its outlets, as the watchdog does, with a quicker pulse."""
+    """Opens a real run directory with what monitors it, as the watchdog does, with a quicker pulse."""
     monkeypatch.setattr(writer, "PERIOD", 0.02)
     monkeypatch.setattr(notifier, "CLOSE_WITHIN", 60)  # a loaded machine is not a slow endpoint
     with contextlib.ExitStack() as stack:
 
         def start(name="run", say=print, node=0, **given):
+            log.console = say
             options = Options(run_dir=str(tmp_path / name), **given)
-            directory = RunDirectory(options, Topology(node + 1, node), say)
+            directory = RunDirectory(options, Topology(node + 1, node))
             stack.callback(directory.close)
-            outlets = Outlets(options, directory, say)
-            stack.callback(outlets.close)
-            return directory, outlets
+            return directory, stack.enter_context(contextlib.closing(Monitor(options, directory)))
 
         yield start

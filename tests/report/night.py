@@ -37,9 +37,8 @@ READING = [
 ]
 
 
-def open_directory(path, said=None, node=0, **options):
-    say = (said if said is not None else []).append
-    return RunDirectory(Options(run_dir=path and str(path), **options), Topology(node + 1, node), say)
+def open_directory(path, node=0, **options):
+    return RunDirectory(Options(run_dir=path and str(path), **options), Topology(node + 1, node))
 
 
 def hung_captures(ranks, culprit, step=3412, function="read_shard", log="reading shard 17"):

@@ -23,10 +23,10 @@ KINDS = ("started", "warning", "dump", "incident", "restart", "gave-up")
 
 def test_only_incidents_and_giving_up_are_messages_and_they_ping_nobody(watchdog):
     with webhook() as (url, posts):
-        _, outlets = watchdog(notify=url.replace("//", "//me:p%40ss@") + "/hök?a=1")
+        _, monitor = watchdog(notify=url.replace("//", "//me:p%40ss@") + "/hök?a=1")
         for kind in KINDS:
-            outlets.announce(kind, RUN, VERDICT, None, "why")
-        outlets.close()
+            monitor.emit(kind, RUN, VERDICT, None, "why")
+        monitor.close()
     messages = {post.body["event"]: post for post in posts.queue}
     assert posts.qsize() == 2 and set(messages) == {"incident", "gave-up"}
     post = messages["incident"]
@@ -48,17 +48,17 @@ def test_chat_services_get_only_what_they_accept():
 def test_a_busy_endpoint_is_tried_again_and_a_redirect_is_a_failure(watchdog, monkeypatch):
     monkeypatch.setattr(notifier, "RETRY_AFTER", (0, 0))
     with webhook(503, 302) as (url, posts):
-        _, outlets = watchdog(notify=url, say=(said := queue.Queue()).put)
-        outlets.announce("incident", RUN, VERDICT)
+        _, monitor = watchdog(notify=url, say=(said := queue.Queue()).put)
+        monitor.emit("incident", RUN, VERDICT)
         assert said.get(timeout=60) == "--notify failed: it answered HTTP 302."
     assert posts.qsize() == 2
 
 
 def test_a_dead_endpoint_is_said_once_and_without_its_url(watchdog):
-    _, outlets = watchdog(notify=f"http://127.0.0.1:{free_port()}/private-path", say=(said := []).append)
-    outlets.announce("incident", RUN, VERDICT)
-    outlets.announce("gave-up", RUN, VERDICT)
-    outlets.close()
+    _, monitor = watchdog(notify=f"http://127.0.0.1:{free_port()}/private-path", say=(said := []).append)
+    monitor.emit("incident", RUN, VERDICT)
+    monitor.emit("gave-up", RUN, VERDICT)
+    monitor.close()
     assert said == ["--notify failed: it cannot be reached (Connection refused)."]
 
 
@@ -68,12 +68,12 @@ def test_a_silent_endpoint_and_a_stuck_hook_hold_up_nothing_and_are_ended(watchd
     os.mkfifo(fifo := tmp_path / "pids")
     with webhook(None, None) as (url, posts), open(os.open(fifo, os.O_RDWR)) as pids:
         hook = f"echo $$ > {shlex.quote(str(fifo))}; exec sleep 300"
-        _, outlets = watchdog(notify=url, on_event=hook, say=(said := []).append)
-        outlets.announce("incident", RUN, VERDICT)
-        outlets.announce("gave-up", RUN, VERDICT)
+        _, monitor = watchdog(notify=url, on_event=hook, say=(said := []).append)
+        monitor.emit("incident", RUN, VERDICT)
+        monitor.emit("gave-up", RUN, VERDICT)
         assert {posts.get(timeout=60).body["event"] for _ in range(2)} == {"incident", "gave-up"}
         hooks = [int(pids.readline()) for _ in range(2)]
-        outlets.close()
+        monitor.close()
     assert len(said) == 2 and all("was ended" in line for line in said)
     assert not any(os.path.exists(f"/proc/{pid}") for pid in hooks)
 
@@ -84,11 +84,11 @@ def test_the_hook_gets_every_event_in_order_with_the_evidence_on_disk(watchdog, 
     hook = (
         'cat >> events; [ $SUPERVISE_EVENT != incident ] || cp "$SUPERVISE_RUN_DIR/incident-1/verdict.json" .; exit 3'
     )
-    directory, outlets = watchdog(on_event=hook, say=(said := []).append)
+    directory, monitor = watchdog(on_event=hook, say=(said := []).append)
     for kind in KINDS:
         folder = directory.keep(kind, [], VERDICT) if kind == "incident" else None
-        outlets.announce(kind, RUN, VERDICT, folder, "$(touch ran)")
-    outlets.close()
+        monitor.emit(kind, RUN, VERDICT, folder, "$(touch ran)")
+    monitor.close()
     events = [json.loads(line) for line in (tmp_path / "events").read_text().splitlines()]
     assert tuple(event["event"] for event in events) == KINDS
     assert events[3]["folder"] == str(directory.path / "incident-1") and events[3]["command"][-1] == "***"
@@ -98,16 +98,16 @@ def test_the_hook_gets_every_event_in_order_with_the_evidence_on_disk(watchdog, 
 
 def test_only_node_0_speaks(watchdog):
     with webhook() as (url, posts):
-        _, outlets = watchdog(notify=url, node=1)
-        outlets.announce("incident", RUN, VERDICT)
-        outlets.close()
+        _, monitor = watchdog(notify=url, node=1)
+        monitor.emit("incident", RUN, VERDICT)
+        monitor.close()
     assert posts.empty()
 
 
 def test_other_schemes_go_through_apprise(watchdog):
     with webhook() as (url, posts):
-        _, outlets = watchdog(notify=url.replace("http", "json"))
-        outlets.announce("incident", RUN, VERDICT)
+        _, monitor = watchdog(notify=url.replace("http", "json"))
+        monitor.emit("incident", RUN, VERDICT)
         message = posts.get(timeout=100).body
     assert "had an incident" in message["title"] and "Rank 1 raised." in message["message"]
 

@@ -33,7 +33,7 @@ RUN = Run(
 )
 
 
-def stall(directory, outlets, ranks=3, action=Action.DUMP):
+def stall(directory, monitor, ranks=3, action=Action.DUMP):
     """Rank 1 sits idle for 40 s while the others wait for it."""
     rows = tuple(
         RankSample(rank, 100 + rank, "here", step=7, collectives=20, own=Work(0.01), look=Look(waiting=rank != 1))
@@ -43,15 +43,15 @@ def stall(directory, outlets, ranks=3, action=Action.DUMP):
     directory.save_run(RUN)
     for now, decided in ((10.0, Action.WATCH), (50.0, action)):
         decision = Decision(decided, "no progress \x1b[2J", now - 10, stop_in=260)
-        outlets.publish(RUN, Sample(now, 1, ranks=rows, gpus=gpus, step=7), decision)
+        monitor.publish(RUN, Sample(now, 1, ranks=rows, gpus=gpus, step=7), decision)
     while not (status := lock.read_status(directory.path)) or not status.stalled_for:
         assert directory.writer.flush(60)
     assert directory.writer.flush(60)
 
 
 def test_status_shows_who_waits_for_whom(watchdog, cli):
-    directory, outlets = watchdog()
-    stall(directory, outlets)
+    directory, monitor = watchdog()
+    stall(directory, monitor)
     lines = [" ".join(line.split()) for line in cli("status", directory.path).splitlines()]
     assert lines[0].startswith("STALLED attempt 1, step 7, 1 incident")
     assert lines[1:3] == ["No progress \\x1b[2J.", "Stopping in 4m20s if nothing changes (supervise snooze 30m)."]
@@ -69,19 +69,19 @@ def test_status_shows_who_waits_for_whom(watchdog, cli):
 
 
 def test_a_screen_too_small_for_all_ranks_keeps_the_odd_one(watchdog):
-    directory, outlets = watchdog()
-    stall(directory, outlets, ranks=500)
+    directory, monitor = watchdog()
+    stall(directory, monitor, ranks=500)
     lines = render_roster(read_roster(directory.path), most_lines=8).plain.splitlines()
     assert len(lines) <= 8 and lines[-2].endswith("idle") and lines[-1] == "500 ranks: 499 waiting, 1 idle."
 
 
 def test_from_another_machine_a_fresh_status_means_alive_and_a_stale_one_killed(watchdog, cli, monkeypatch):
-    directory, outlets = watchdog()
-    stall(directory, outlets)
+    directory, monitor = watchdog()
+    stall(directory, monitor)
     monkeypatch.setattr(lock, "_machine", lambda: "a login node")
     assert json.loads(cli("status", "--json", directory.path))["live"]
     cli("snooze", "5m", directory.path)
-    assert outlets.snoozed
+    assert monitor.requests.snoozed_for
 
     directory.writer.stop_repeating()
     assert directory.writer.flush(60)
@@ -94,11 +94,11 @@ def test_from_another_machine_a_fresh_status_means_alive_and_a_stale_one_killed(
 
 def test_a_snooze_finds_the_one_running_job_and_never_guesses(watchdog, cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    directory, outlets = watchdog("supervise-runs/a")
-    stall(directory, outlets)
-    assert "will not be stopped for a hang for 30m" in cli("snooze", "30m") and outlets.snoozed
+    directory, monitor = watchdog("supervise-runs/a")
+    stall(directory, monitor)
+    assert "will not be stopped for a hang for 30m" in cli("snooze", "30m") and monitor.requests.snoozed_for
     cli("snooze", "off")
-    assert not outlets.snoozed
+    assert not monitor.requests.snoozed_for
 
     stall(*watchdog("supervise-runs/b"))
     with pytest.raises(SuperviseError, match="Several jobs are running"):
@@ -106,17 +106,17 @@ def test_a_snooze_finds_the_one_running_job_and_never_guesses(watchdog, cli, tmp
     with pytest.raises(SuperviseError, match="with a unit"):
         cli("snooze", "30", directory.path)
     cli("snooze", directory.path, "1h")
-    assert outlets.snoozed
+    assert monitor.requests.snoozed_for
 
 
 def test_a_dump_request_is_taken_once(watchdog):
-    directory, outlets = watchdog()
+    directory, monitor = watchdog()
     requests.send_request(directory.path, "dump")
-    assert [outlets.take_dump_request(), outlets.take_dump_request()] == [True, False]
+    assert [monitor.requests.take_dump_request(), monitor.requests.take_dump_request()] == [True, False]
 
 
 def test_another_user_is_refused_and_an_unanswered_request_is_withdrawn(watchdog, monkeypatch):
-    directory, outlets = watchdog()
+    directory, monitor = watchdog()
     with monkeypatch.context() as patch, pytest.raises(SuperviseError, match="Only its owner"):
         patch.setattr(os, "geteuid", lambda: os.getuid() + 1)
         requests.send_request(directory.path, "snooze", 60)
@@ -125,13 +125,13 @@ def test_another_user_is_refused_and_an_unanswered_request_is_withdrawn(watchdog
     monkeypatch.setattr(requests, "ANSWER_WITHIN", 0)
     with pytest.raises(SuperviseError, match="did not take the snooze"):
         requests.send_request(directory.path, "snooze", 60)
-    assert not outlets.snoozed and os.listdir(directory.path / layout.REQUESTS) == []
+    assert not monitor.requests.snoozed_for and os.listdir(directory.path / layout.REQUESTS) == []
 
 
 def test_metrics_and_health(watchdog):
-    directory, outlets = watchdog(http=("127.0.0.1", port := free_port()))
+    directory, monitor = watchdog(http=("127.0.0.1", port := free_port()))
     assert [get(port, path)[0] for path in ("/healthz", "/metrics", "/run.json")] == [200, 200, 404]
-    stall(directory, outlets)
+    stall(directory, monitor)
     with socket.create_connection(("127.0.0.1", port)):  # a client that says nothing holds up no other
         families = list(text_string_to_metric_families(get(port, "/metrics")[1]))
     values = {(one.name, *one.labels.values()): one.value for family in families for one in family.samples}
@@ -143,7 +143,7 @@ def test_metrics_and_health(watchdog):
         assert rule["expr"].startswith("up") or any(name in rule["expr"] for name, *_ in values), rule
 
     assert get(port, "/healthz")[0] == 200
-    stall(directory, outlets, action=Action.REPORT)
+    stall(directory, monitor, action=Action.REPORT)
     code, body = get(port, "/healthz")
     assert (code, json.loads(body)["phase"]) == (503, "hung")
     with pytest.raises(SuperviseError, match="cannot listen"):
@@ -152,8 +152,8 @@ def test_metrics_and_health(watchdog):
 
 @pytest.mark.platform
 def test_promtool_accepts_the_metrics_and_the_alerts_fire(watchdog, tmp_path):
-    directory, outlets = watchdog(http=("127.0.0.1", port := free_port()))
-    stall(directory, outlets)
+    directory, monitor = watchdog(http=("127.0.0.1", port := free_port()))
+    stall(directory, monitor)
     series = {
         'supervise_stalled_seconds{job="supervise"}': "0+60x30",
         'supervise_phase{job="supervise",phase="stalled"}': "1x30",

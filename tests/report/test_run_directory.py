@@ -33,9 +33,9 @@ def mode(path):
 def test_it_keeps_everything_privately_and_masked(tmp_path):
     directory = open_directory(tmp_path / "run")
     captures = hung_captures(8, 5, log="HF_TOKEN=never-to-be-shown")
-    directory.log(0, 3, b"step ")
-    directory.log(0, 3, b"1\n")
-    directory.log(0, None, b"launcher\n")
+    directory.write_output(0, 3, b"step ")
+    directory.write_output(0, 3, b"1\n")
+    directory.write_output(0, None, b"launcher\n")
     directory.event("started", command=COMMAND, folder=tmp_path, kind="any", time="the caller's", name="caf\udce9")
     directory.save_run(Run(command=COMMAND))
     folder = directory.keep("incident", captures, diagnose_captures(captures))
@@ -64,7 +64,7 @@ def test_a_secret_is_masked_in_a_log_even_when_it_comes_in_two_pieces(tmp_path, 
     learn_secrets({"STORAGE_TOKEN": "plainlookingvalue"})
     directory = open_directory(tmp_path)
     for piece in (b"got plainlook", b"ingvalue\nhf_abcdefghij", b"0123456789xyz, and a plain"):
-        directory.log(0, 0, piece)
+        directory.write_output(0, 0, piece)
         assert directory.writer.flush(60)
     directory.close()
     assert (tmp_path / "attempt-0/rank-0.log").read_text() == "got ***\n***, and a plain"
@@ -126,11 +126,11 @@ def test_a_file_is_no_run_directory(tmp_path):
         open_directory(tmp_path / "file/run")
 
 
-def test_numbers_go_on_even_when_run_json_is_behind_or_torn(tmp_path):
+def test_numbers_go_on_even_when_run_json_is_behind_or_torn(tmp_path, said):
     first = open_directory(tmp_path)
     assert first.earlier is None
     first.save_run(Run(command=("x",), attempts=(Attempt(0, 1.0),)))
-    first.log(1, 0, b"x\n")
+    first.write_output(1, 0, b"x\n")
     for kind in ("dump", "dump", "incident"):
         first.keep(kind, [], VERDICT)
     first.close()
@@ -141,7 +141,7 @@ def test_numbers_go_on_even_when_run_json_is_behind_or_torn(tmp_path):
     second.close()
 
     (tmp_path / "run.json").write_text('{"schema": 1, "comm')
-    third = open_directory(tmp_path, said := [])
+    third = open_directory(tmp_path)
     third.close()
     assert third.earlier.attempts[-1].number == 1 and "kept as" in said[0]
     assert [path.read_text() for path in tmp_path.glob("run.json.*")] == ['{"schema": 1, "comm']
@@ -151,7 +151,7 @@ def test_numbers_go_on_even_when_run_json_is_behind_or_torn(tmp_path):
         open_directory(tmp_path)
 
 
-def test_a_stalled_disk_drops_and_counts_and_never_holds_the_caller(tmp_path, monkeypatch):
+def test_a_stalled_disk_drops_and_counts_and_never_holds_the_caller(tmp_path, monkeypatch, said):
     entered, answer, append = threading.Event(), threading.Event(), files.append
 
     def stalled(*arguments):
@@ -161,11 +161,11 @@ def test_a_stalled_disk_drops_and_counts_and_never_holds_the_caller(tmp_path, mo
 
     monkeypatch.setattr(files, "append", stalled)
     monkeypatch.setattr(writer, "MAX_WAITING_BYTES", 1000)
-    directory = open_directory(tmp_path, said := [])
-    directory.log(0, 0, b"a" * 100)
+    directory = open_directory(tmp_path)
+    directory.write_output(0, 0, b"a" * 100)
     assert not directory.writer.flush(0) and entered.wait(60)
     for _ in range(50):
-        directory.log(0, 0, b"b" * 100)
+        directory.write_output(0, 0, b"b" * 100)
     folder = directory.keep("incident", [], VERDICT)
     assert len(said) == 1 and "cannot keep up" in said[0]
     answer.set()
@@ -176,12 +176,12 @@ def test_a_stalled_disk_drops_and_counts_and_never_holds_the_caller(tmp_path, mo
     assert json.loads((tmp_path / "events.jsonl").read_text())["log_bytes"] == 4100
 
 
-def test_a_removed_directory_is_said_once_and_made_again_for_evidence(tmp_path):
-    directory = open_directory(tmp_path / "run", said := [])
+def test_a_removed_directory_is_said_once_and_made_again_for_evidence(tmp_path, said):
+    directory = open_directory(tmp_path / "run")
     assert directory.writer.flush(60)
     shutil.rmtree(directory.path)
     for _ in range(3):
-        directory.log(0, 0, b"x\n")
+        directory.write_output(0, 0, b"x\n")
         directory.event("warning")
         assert directory.writer.flush(60)
     assert len(said) == 1 and "removed" in said[0] and not directory.path.exists()
@@ -198,7 +198,8 @@ from supervise.model.run import Run
 from supervise.model.topology import Topology
 from supervise.monitor.status import Outlets
 from supervise.rundir.directory import RunDirectory
-directory = RunDirectory(Options(run_dir={str(tmp_path)!r}), Topology(), print)
+directory = RunDirectory(Options(run_dir={str(tmp_path)!r}), Topology())
+from supervise import log; log.console = print
 directory.save_run(Run(command=("whole",)))
 assert "structlog" not in sys.modules
 directory.event("started")
@@ -206,7 +207,7 @@ directory.writer.flush(60)
 assert "structlog" in sys.modules and not {{"rich", "asyncio", "jinja2", "http.server"}} & set(sys.modules)
 resource.setrlimit(resource.RLIMIT_FSIZE, (10, 10))
 for _ in range(3):
-    directory.log(0, 0, b"x" * 100)
+    directory.write_output(0, 0, b"x" * 100)
     directory.save_run(Run(command=("torn",)))
     directory.writer.flush(60)
 directory.close()
@@ -250,7 +251,7 @@ def test_a_long_run_stays_within_its_caps(tmp_path, monkeypatch):
     directory = open_directory(tmp_path)
     for attempt in range(5):
         for line in range(9):
-            directory.log(attempt, 0, b"%39d\n" % line)
+            directory.write_output(attempt, 0, b"%39d\n" % line)
             assert directory.writer.flush(60)
         directory.keep("dump", [], VERDICT)
     directory.close()

@@ -140,7 +140,7 @@ def test_a_bundle_holds_only_our_own_files_masked_and_diagnose_reads_it(night, t
     monkeypatch.setattr(bundle, "LOG_TAIL", 5000)
     root = shutil.copytree(night, tmp_path / "run")
     directory = open_directory(root)
-    directory.log(2, 0, b"early\n" * 5000 + b"\xff WANDB_API_KEY=never-to-be-shown\nlast\n")
+    directory.write_output(2, 0, b"early\n" * 5000 + b"\xff WANDB_API_KEY=never-to-be-shown\nlast\n")
     directory.journal(training_sample(1.0, 8, random.Random(0)))
     directory.close()
     (root / "notes.txt").write_text("never-to-be-shown")

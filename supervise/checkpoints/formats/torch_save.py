@@ -1,9 +1,9 @@
 """One file from `torch.save`. Its keys and its name tell a checkpoint from any other tensors."""
 
-import contextlib
 import os
 import re
 
+from supervise import log
 from supervise.checkpoints import files, names, reading
 from supervise.checkpoints.contents import Contents, Finding, Format, State, find_damage
 from supervise.parse import pickles
@@ -46,7 +46,7 @@ def read(path: str, contents: Contents) -> None:
         except pickles.TooLarge:
             contents.traits |= {TRAINING_STATE, OPTIMIZER}
     if name in contents.faults:
-        with contextlib.suppress(ValueError, pickles.TooLarge):
+        with log.suppress(ValueError, pickles.TooLarge):
             _note_keys(files.read_leading_pickle(path), contents)
 
 

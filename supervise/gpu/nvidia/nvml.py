@@ -1,9 +1,7 @@
 """Starts the NVML helper and keeps its latest survey. Nothing here enters the driver."""
 
-import contextlib
 import importlib.util
 import os
-import subprocess
 import sys
 import threading
 import time
@@ -12,7 +10,9 @@ from pathlib import Path
 
 import msgspec
 
+from supervise import log
 from supervise.model.devices import Survey
+from supervise.system.helpers import Helper, end_helper, start_helper
 
 LIBRARY = "libnvidia-ml.so.1"
 SYSTEM_FOLDERS = ("/usr/lib64", "/usr/lib", "/usr/lib/x86_64-linux-gnu", "/usr/lib/aarch64-linux-gnu")
@@ -28,14 +28,23 @@ def has_driver_library(environ: Mapping[str, str]) -> bool:
     try:
         return LIBRARY.encode() in Path("/etc/ld.so.cache").read_bytes()
     except OSError:
+        log.note_error()
         return False
 
 
+def open_nvml(environ: Mapping[str, str]) -> "NvmlHelper | None":
+    return NvmlHelper(environ) if has_driver_library(environ) else None
+
+
 class NvmlHelper:
+    """The GpuBackend for NVIDIA."""
+
+    name = "NVML"
+
     def __init__(self, environ: Mapping[str, str]) -> None:
         self.latest: Survey | None = None
         self._arrived = threading.Condition()
-        self._process: subprocess.Popen[bytes] | None = None
+        self._process: Helper | None = None
         binding = importlib.util.find_spec("pynvml")
         if not binding or not binding.origin:
             self.latest = Survey(error="nvidia-ml-py is not installed")
@@ -43,14 +52,7 @@ class NvmlHelper:
         folder = Path(binding.origin).parents[1 if binding.submodule_search_locations else 0]
         script = Path(__file__).with_name("nvml_helper.py")
         try:
-            self._process = subprocess.Popen(
-                [sys.executable, "-I", "-S", "-c", BOOTSTRAP, folder, script],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,
-                env=environ,
-                start_new_session=True,
-            )
+            self._process = start_helper([sys.executable, "-I", "-S", "-c", BOOTSTRAP, folder, script], environ)
         except OSError as error:
             self.latest = Survey(error=f"its helper could not start: {error.strerror}")
             return
@@ -58,12 +60,12 @@ class NvmlHelper:
         os.set_blocking(self._process.stdin.fileno(), False)
         threading.Thread(target=self._listen, args=(self._process,), daemon=True).start()
 
-    def _listen(self, process: "subprocess.Popen[bytes]") -> None:
+    def _listen(self, process: Helper) -> None:
         assert process.stdout
         decoder = msgspec.json.Decoder(Survey)
         with process.stdout:
             for line in process.stdout:
-                with contextlib.suppress(msgspec.DecodeError):  # the driver's library can print warnings
+                with log.suppress(msgspec.DecodeError):  # the driver's library can print warnings
                     self._publish(decoder.decode(line))
         if not (self.latest and self.latest.error):
             self._publish(Survey(error="its helper died"))
@@ -74,10 +76,9 @@ class NvmlHelper:
             self._arrived.notify_all()
 
     def ask(self) -> float:
-        """Have everything read again now, health included. Returns the time of asking."""
         now = time.monotonic()
         if self._process and self._process.stdin:
-            with contextlib.suppress(OSError):
+            with log.suppress(OSError):
                 os.write(self._process.stdin.fileno(), b"?")
         return now
 
@@ -89,6 +90,4 @@ class NvmlHelper:
         process, self._process = self._process, None
         if process and process.stdin:
             process.stdin.close()
-            with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-                process.kill()
-                process.wait(1)
+            end_helper(process)

@@ -1,0 +1,144 @@
+"""This node's Sample at each tick: what the job shows, what the user has asked, and any reason to end."""
+
+import signal
+import time
+
+from msgspec.structs import replace
+
+from supervise import log
+from supervise.cluster.intervals import TICK
+from supervise.config import Options
+from supervise.errors import SuperviseError
+from supervise.gpu.watch import GpuWatch
+from supervise.judge.life import is_in_debugger
+from supervise.model.decision import Ending, EndKind, signal_ending
+from supervise.model.sample import Sample
+from supervise.monitor.requests import ControlRequests
+from supervise.observe.job import Observer
+from supervise.observe.reach import out_of_reach
+from supervise.platforms.base import Platform
+from supervise.resume.resumer import Resumer
+from supervise.runtime.history import History
+from supervise.runtime.job import Job
+from supervise.runtime.leftovers import Leftovers
+from supervise.runtime.stall_sampler import Lookout
+from supervise.runtime.wind_down import WindDown
+from supervise.system.beat import next_sample
+from supervise.system.wire import Signalled
+
+_QUICK_TICK = 0.2  # while a resume is unconfirmed, or the job is ending
+
+
+class Sampler:
+    """Between samples it passes signals on and answers the probes."""
+
+    def __init__(
+        self,
+        options: Options,
+        job: Job,
+        observer: Observer,
+        stalls: Lookout,
+        gpus: GpuWatch,
+        platform: Platform,
+        resumer: Resumer,
+        requests: ControlRequests,
+        wind_down: WindDown,
+        history: History,
+    ) -> None:
+        self._options, self._job, self._observer, self._stalls, self._gpus = options, job, observer, stalls, gpus
+        self._platform, self._resumer, self._requests = platform, resumer, requests
+        self._wind_down, self._history = wind_down, history
+        self._leftovers = Leftovers(observer.roster, job.guardian)
+        self._sample = Sample(time.monotonic())
+        self._ending: Ending | None = None  # this node's own
+
+    def next_sample(self) -> Sample:
+        self._wait_for_tick()
+        self._sample = self._wind_down.follow(self._stalls.add_looks(self._blind_if_out_of_reach(self._take_sample())))
+        return self._sample
+
+    def is_not_a_stop(self, received: Signalled) -> bool:
+        in_debugger = received.number == signal.SIGINT and any(map(is_in_debugger, self._sample.ranks))
+        if received.reached_job and in_debugger:  # Ctrl-C at a debugger's prompt
+            return True
+        return self._platform.on_signal(received.number, self._observer.roster.processes)
+
+    def _wait_for_tick(self) -> None:
+        """Cut short by anything that ends the attempt."""
+        job, resumer = self._job, self._resumer
+
+        def state() -> object:
+            return self._ending, job.exit_code, job.stop_signal, job.hurried
+
+        soon = self._ending or (job.exit_code is not None and not self._leftovers.lasting)
+        deadline = time.monotonic() + _QUICK_TICK if soon else next_sample(self._sample.time, TICK)
+        before = state()
+        while True:
+            self._wind_down.pass_signals_on()
+            self._ending = self._ending or job.failure or self._follow_resume()
+            if (left := deadline - time.monotonic()) <= 0 or state() != before:
+                return
+            job.wait(min(left, _QUICK_TICK) if resumer.checkpoint and resumer.resumed_at is None else left)
+
+    def _follow_resume(self) -> Ending | None:
+        observer, resumer = self._observer, self._resumer
+        ending = resumer.check(observer.output.take_sightings(), observer.take_notes(), self._history.previous_attempt)
+        try:
+            for pid, question in () if ending else observer.probes.take_questions():
+                observer.probes.answer(pid, question, resumer.answer(question))
+        except SuperviseError as refusal:  # the probe holds the job until it has been stopped
+            return Ending(EndKind.REFUSED, refusal.exit_code, str(refusal))
+        return ending
+
+    def _take_sample(self) -> Sample:
+        sample = self._observer.sample(self._stalls.stalled)
+        processes = self._observer.roster.processes
+        sample = replace(sample, gpus=self._gpus.read(processes).gpus)
+        if told := self._wind_down.signal:  # it outranks a wait for the other nodes to finish
+            self._ending = signal_ending(told.number) if self._wind_down.job_has_left else None
+        else:
+            self._ending = (
+                self._ending
+                or self._platform.poll(processes, lambda: self._resumer.saving(processes))
+                or self._ending_by_exit(sample)
+            )
+        only_leftovers = self._job.exit_code == 0 and not (self._ending or told or self._leftovers.training)
+        sample = replace(
+            sample,
+            ending=self._ending,
+            snoozed=self._requests.snoozed_for > 0,
+            dump_requested=self._requests.take_dump_request(),
+            output_blocked=self._job.take_output_blocked() or sample.output_blocked,
+            blind=sample.blind or only_leftovers,
+        )
+        self._check_for_probe(sample)
+        return sample
+
+    def _ending_by_exit(self, sample: Sample) -> Ending | None:
+        code = self._job.exit_code
+        if code is None:
+            return None
+        if code:
+            return Ending(EndKind.CRASHED, code, f"the job exited with code {code}")
+        return None if self._leftovers.at_work(sample) else Ending(EndKind.FINISHED, 0, "the job finished")
+
+    def _check_for_probe(self, sample: Sample) -> None:
+        probes, met = self._observer.probes, sample.training or sample.step is not None
+        if sample.training and not probes.has_reported:
+            self._ending = self._ending or self._resumer.miss_the_probe()
+        if met and any(rank.joined for rank in sample.ranks) and not probes.peers and not self._options.no_probe:
+            self._warn(
+                "the probe is not in the ranks, so collectives are not watched. A script may have replaced PYTHONPATH"
+                " (write PYTHONPATH=dir:$PYTHONPATH), or Python runs with -I, -E or -S"
+            )
+
+    def _blind_if_out_of_reach(self, sample: Sample) -> Sample:
+        if self._options.nnodes == 1:  # the user wants this node judged by itself
+            return sample
+        if problem := out_of_reach(self._observer.roster, sample, self._platform.topology.nnodes > 1):
+            self._warn(f"no hang will be stopped: {problem}. With --nnodes 1 it is judged by what shows here")
+        return replace(sample, blind=True) if problem else sample
+
+    def _warn(self, problem: str) -> None:
+        if log.info_once(f"{problem}.", (problem, self._history.round)):
+            self._history.emit("warning", problem)
