@@ -27,7 +27,7 @@ def diagnose_captures(captures: Sequence[Capture]) -> Verdict:
 
 def diagnose(evidence: Evidence) -> Verdict:
     facts = Facts(evidence)
-    finding = next(finding for rule in RULES for finding in rule(facts))
+    rule, finding = next((rule, finding) for rule in RULES for finding in rule(facts))
     culprits = [facts.describe(who) for who in finding.culprits]
     steps, cites = list(finding.steps), list(dict.fromkeys(finding.cites))[:MOST_CITATIONS]
     for clue in second_problems(facts)[:1] if finding.cause in _HANGS and facts.timeouts else ():
@@ -42,6 +42,7 @@ def diagnose(evidence: Evidence) -> Verdict:
         culprit_hosts=tuple(sorted({who.host for who in culprits if who.host})),
         culprit_gpus=tuple(dict.fromkeys([*finding.gpus, *gpus])),
         confidence=finding.confidence,
+        rule=rule.__name__,
         summary=finding.summary,
         where=finding.where,
         first_error=finding.first_error,

@@ -58,6 +58,7 @@ class Verdict(msgspec.Struct, frozen=True, kw_only=True):
     culprit_hosts: tuple[str, ...] = ()
     culprit_gpus: tuple[str, ...] = ()
     confidence: Confidence = "low"
+    rule: str = ""  # the function in diagnose/rules.py that decided
     summary: str
     where: str | None = None
     first_error: str | None = None  # of a crash
