@@ -8,7 +8,7 @@ from typing import TypeVar
 from supervise.diagnose.absence import behind
 from supervise.diagnose.activity import Doing, zero_phase
 from supervise.diagnose.crashes import blame, error_of
-from supervise.diagnose.facts import Facts, Member, Wait, is_default, ranks_of
+from supervise.diagnose.facts import Facts, Member, Wait, ranks_of
 from supervise.diagnose.finding import Finding
 from supervise.diagnose.wording import name_collective, says, sentence
 from supervise.model.evidence import Issued, Kind
@@ -166,16 +166,6 @@ def _not_come(facts: Facts, wait: Wait) -> set[int]:
     counted = facts.counters_by_group.get(wait.first.group, {})
     uncounted = {rank for rank in (wait.members or set()) - wait.ranks if rank not in counted}
     return set(behind(facts, wait)) | uncounted | ranks_of(part for part in wait.pending if part.queued)
-
-
-def out_of_step(facts: Facts) -> Iterator[Finding]:
-    """Ranks of one group time out in different operations at different numbers."""
-    waits = [w for w in facts.waits if is_default(w.first.group) or (not w.first.group and _one_group(w))]
-    waits = [wait for wait in waits if wait.first.operation not in ("", *POINT_TO_POINT)]
-    if len({wait.first.operation for wait in waits}) > 1 and len({wait.first.group for wait in waits}) == 1:
-        numbers = [wait.first.sequence or 0 for wait in waits]
-        if max(numbers) - min(numbers) <= 2 or waits[0].first.exact_group:
-            yield replace(_mismatch(facts, [wait.pending for wait in waits], None, "low"), culprits=[], where=None)
 
 
 def _without_cut_dumps(members: list[Member]) -> list[Member]:

@@ -38,7 +38,6 @@ RULES: tuple[Rule, ...] = (
     absence.silent_rank,
     mismatches.different_collectives_of_unnamed_group,
     mismatches.different_stacks,
-    mismatches.out_of_step,
     mismatches.absurd_allocation,
     # All agree.
     network.never_met,
