@@ -10,15 +10,19 @@ from pathlib import Path
 
 import pytest
 
+from supervise.diagnose.rules import RULES
+from supervise.diagnose.verdict import diagnose_captures
 from tests.diagnose.emitters import verdict_of
 from tests.diagnose.scenarios import SCENARIOS
+from tests.diagnose.scenarios.captures import CAPTURES
 
 SNAPSHOT = Path(__file__).with_name("verdicts.txt")
 
 
 @pytest.fixture(scope="module")
 def verdicts():
-    return {name: verdict_of(scenario.text) for name, scenario in SCENARIOS.items()}
+    pasted = {name: verdict_of(scenario.text) for name, scenario in SCENARIOS.items()}
+    return pasted | {f"live: {name}": diagnose_captures([capture]) for name, (_, _, capture) in CAPTURES.items()}
 
 
 def describe(name, verdict):
@@ -43,3 +47,13 @@ def test_no_verdict_has_changed(verdicts):
     if os.environ.get("UPDATE_VERDICTS"):
         SNAPSHOT.write_text(text, encoding="utf-8")
     assert text.split("\n\n") == SNAPSHOT.read_text(encoding="utf-8").split("\n\n")
+
+
+@pytest.mark.parametrize("name", CAPTURES)
+def test_a_capture_gets_its_cause_and_ranks(verdicts, name):
+    verdict = verdicts[f"live: {name}"]
+    assert (verdict.cause, list(verdict.culprit_ranks)) == CAPTURES[name][:2], verdict.summary
+
+
+def test_every_rule_decides_some_scenario(verdicts):
+    assert {verdict.rule for verdict in verdicts.values()} == {rule.__name__ for rule in RULES}

@@ -3,5 +3,6 @@
 from tests.diagnose.scenarios.crashes import CRASHES, HEALTHY
 from tests.diagnose.scenarios.hangs import HANGS
 from tests.diagnose.scenarios.stacks import STACKS
+from tests.diagnose.scenarios.traps import TRAPS
 
-SCENARIOS = HANGS | STACKS | CRASHES | HEALTHY
+SCENARIOS = HANGS | STACKS | CRASHES | HEALTHY | TRAPS
