@@ -16,7 +16,7 @@ from supervise.diagnose.activity import (
     is_no_rank,
     read_activity,
 )
-from supervise.diagnose.identities import resolve_ranks, world_size
+from supervise.diagnose.identities import from_several_launchers, resolve_ranks, world_size
 from supervise.diagnose.parts import distinct_parts, members_by_stride
 from supervise.model.capture import Trigger
 from supervise.model.evidence import MOST_RANKS, Clue, Counters, Evidence, Issued, Kind, Speaker, Stacks
@@ -174,7 +174,7 @@ class Facts:
         """Ranks that a launcher's last words show to have existed: it names or signals each of its own."""
         ended = self.clues(Kind.EXIT, Kind.CLOSED)
         ranks = ranks_of(ended)
-        if len({clue.who.host for clue in ended} - {""}) > 1 or len({clue.who.task for clue in ended} - {None}) > 1:
+        if from_several_launchers(ended):
             return ranks
         offsets = {
             c.who.rank - c.who.local_rank for c in ended if c.who.rank is not None and c.who.local_rank is not None

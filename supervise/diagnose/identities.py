@@ -34,6 +34,10 @@ def world_size(clues: Iterable[Clue]) -> int | None:
     return max((size for size in sizes if size <= MOST_RANKS), default=0) or None
 
 
+def from_several_launchers(ended: list[Clue]) -> bool:
+    return len({clue.who.host for clue in ended} - {""}) > 1 or len({clue.who.task for clue in ended} - {None}) > 1
+
+
 class _Identities:
     def __init__(self, evidence: Evidence) -> None:
         clues = evidence.clues
@@ -66,14 +70,14 @@ class _Identities:
 
     def _offset(self, clues: tuple[Clue, ...], speakers: set[Speaker], world: int | None) -> int | None:
         """The global rank of local rank 0, if the text is of one node."""
+        ended = [clue for clue in clues if clue.kind in (Kind.EXIT, Kind.CLOSED)]
         offsets = {w.rank - w.local_rank for w in speakers if w.rank is not None and w.local_rank is not None}
-        launchers = {clue.who.host or clue.who.task for clue in clues if clue.kind in (Kind.EXIT, Kind.CLOSED)}
-        if len(offsets) > 1 or len(launchers - {None}) > 1:
+        if len(offsets) > 1 or from_several_launchers(ended):
             return None
         if offsets:
             return offsets.pop()
         nodes = max((clue.number or 0 for clue in clues if clue.kind is Kind.NODES and not clue.detail), default=0)
-        local = {clue.who.pid for clue in clues if clue.kind in (Kind.EXIT, Kind.CLOSED)} - {None}
+        local = {clue.who.pid for clue in ended} - {None}
         if not nodes and any(clue.kind is Kind.NODES for clue in clues):  # one node is only assumed
             return 0 if (world or 0) <= (len(local) + 1 if local else _GPUS_IN_A_NODE) else None
         local_ranks = {who.local_rank for who in speakers} - {None}
@@ -113,11 +117,11 @@ def _tags_are_global(evidence: Evidence, world: int | None) -> bool:
     at_least = max([len(ended), *(who.rank + 1 for who in tagged if who.rank is not None)])
     if any(size and size < at_least for size in sizes):
         return False
-    bare = [issued for issued in evidence.issued if issued.who.rank is None]
-    if any(issued.exact_group and issued.group != "0" and not (world and issued.group_size) for issued in bare):
-        return world is not None and len({issued.who.group_rank for issued in bare}) >= world - 1
+    named = [counters for counters in evidence.counters if counters.who.rank is None and counters.failed_at is not None]
+    if any(counters.exact_group and counters.group != "0" for counters in named):
+        return False
     spellings: dict[tuple[int | None, int | None], set[str]] = defaultdict(set)
-    for issued in bare:
-        if issued.shape and not issued.checked:
+    for issued in evidence.issued:
+        if issued.who.rank is None and issued.shape and not issued.checked:
             spellings[issued.who.group_rank, issued.sequence].add(issued.shape)
     return all(len(shapes) == 1 for shapes in spellings.values())

@@ -2,8 +2,9 @@ import msgspec
 import pytest
 
 from supervise.model.verdict import Cause
-from tests.diagnose.emitters import verdict_of
+from tests.diagnose.emitters import log, steps, verdict_of
 from tests.diagnose.scenarios import SCENARIOS
+from tests.diagnose.scenarios.traps import NO_MEMORY, communicator
 
 
 @pytest.mark.parametrize("name", SCENARIOS)
@@ -19,6 +20,12 @@ def test_verdict(name):
     lines = scenario.text.split("\n")
     for cite in verdict.evidence:
         assert cite.text.removesuffix("...") in lines[cite.line - 1]
+
+
+@pytest.mark.parametrize(("host", "ranks"), [("gpu-a", (9,)), ("gpu-a.cluster", (9,)), ("gpu-b", ())])
+def test_a_pid_gives_a_rank_only_on_its_own_host(host, ranks):
+    text = log(communicator(90, 9, 16).replace("gpu-a", host), steps(), "", NO_MEMORY)
+    assert verdict_of(text).culprit_ranks == ranks
 
 
 def test_every_cause_has_a_scenario():

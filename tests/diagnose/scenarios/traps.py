@@ -88,7 +88,15 @@ TRAPS = {
     "tasks that share a host": case(
         "host-oom", [2], "srun: error: gpu-a: task 2: Killed", "srun: error: gpu-a: tasks 0-1: Terminated"
     ),
+    "a local rank beside another node's table": case(
+        "host-oom", [], labelled(1, killed(2, 906)), labelled(0, torchrun_ends({0: 1}, closed=[1, 2, 3]))
+    ),
     "tags of a named group": case("unknown", [], WORLD_4, [bare(timeout(r, group="7")) for r in (0, 1)]),
+    "tags of a named group differ": case(
+        "collective-mismatch",
+        [],
+        [bare(timeout(r, 9, "BROADCAST" if r == 1 else "ALLREDUCE", group="7")) for r in range(3)],
+    ),
     "tags of a group smaller than the world": case(
         "unknown", [], "world size 8", [bare(timeout(r, **GATHER_OF_4)[0]) for r in (0, 1, 3)]
     ),
