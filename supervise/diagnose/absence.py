@@ -13,6 +13,7 @@ from supervise.model.capture import Trigger
 from supervise.model.evidence import Kind, Speaker
 from supervise.model.verdict import Cause, Citation, Confidence
 from supervise.stacks.frames import function_name, own_frame, place
+from supervise.parse.operations import POINT_TO_POINT
 
 CAUSES = {
     Doing.LOADER: Cause.DATA_STALL,
@@ -23,6 +24,8 @@ CAUSES = {
     Doing.DRIVER: Cause.DEVICE_STALL,
     Doing.DEVICE_WAIT: Cause.DEVICE_STALL,
 }
+_SMALLEST_NODE = 4  # GPUs; so many silent ranks in a row may be a node whose log was left out
+_HEARD_PER_SILENT = 3  # with no launcher to list the ranks, a bare majority may be only what was pasted
 _LONGER = "If it is only slow, raise the timeout of init_process_group."
 _STEPS = {
     Doing.LOADER: ("Check the storage or service behind {at}.", "With num_workers=0 the rank itself shows the read."),
@@ -127,14 +130,13 @@ def _waiting_in(wait: Wait) -> str:
     return says([part.who for part in wait.pending], f"waits in {name_collective(wait.first)}")
 
 
-def behind(facts: Facts, wait: Wait) -> dict[int, Citation | None]:
+def behind(facts: Facts, wait: Wait) -> dict[int, Citation]:
     """Members of the group that have not issued this collective, by their own counters."""
-    if not wait.first.exact_group or wait.first.operation in ("send", "recv"):
+    if not wait.first.exact_group or wait.first.operation in POINT_TO_POINT:
         return {}
     counts = facts.counters_by_group.get(wait.first.group, {})
     sequence = wait.first.sequence or 0
-    late: dict[int, Citation | None] = {r: c.cite for r, c in counts.items() if c.enqueued < sequence}
-    return {rank: cite for rank, cite in late.items() if rank not in wait.ranks}
+    return {rank: count.cite for rank, count in counts.items() if count.enqueued < sequence and rank not in wait.ranks}
 
 
 def stopped_rank(facts: Facts) -> Iterator[Finding]:
@@ -149,7 +151,7 @@ def stopped_rank(facts: Facts) -> Iterator[Finding]:
 
 def lagging_rank(facts: Facts) -> Iterator[Finding]:
     """A rank that is behind in a group may itself wait in another; the culprit is behind and waits for nobody."""
-    roots: dict[int, Citation | None] = {}
+    roots: dict[int, Citation] = {}
     waits = []
     for wait in facts.waits:
         late = {rank: cite for rank, cite in behind(facts, wait).items() if rank not in facts.waiting_ranks}
@@ -171,7 +173,7 @@ def named_absent(facts: Facts) -> Iterator[Finding]:
     """torch names the absent itself in a monitored barrier, a desync report and the exchange of NCCL's id."""
     furthest = max((wait.first.sequence or 0 for wait in facts.waits), default=0)
     clues = [clue for clue in facts.clues(Kind.NAMES_ABSENT) if clue.number is None or clue.number < furthest]
-    if not clues or any(clue.who.group_rank not in (None, clue.who.rank) for clue in clues + facts.timeouts):
+    if any(clue.who.group_rank not in (None, clue.who.rank) for clue in clues + facts.timeouts):
         return  # they are numbered within some smaller group
     absent = {rank for clue in clues for rank in clue.ranks} - facts.waiting_ranks - ranks_of(clues)
     if absent:
@@ -181,22 +183,17 @@ def named_absent(facts: Facts) -> Iterator[Finding]:
 
 def _outsiders(facts: Facts) -> list[Member]:
     """Processes that wait for nobody; of those, the ones that are most plainly stuck."""
-    members = [member for member in facts.members if member.who.rank not in facts.waiting_ranks and not member.waits]
-    readable = [m for m in facts.members if not m.stacks.unreadable]
-    outside = [
-        member
-        for member in members
-        if not member.may_wait
-        and (member.activity.doing is not Doing.UNSEEN or (member.stacks.unreadable and readable))
-    ]
+    outside = [m for m in facts.members if m.who.rank not in facts.waiting_ranks and not m.may_wait]
+    # A failure to suspend tells of a process only if others could be suspended.
+    suspended = any(not member.stacks.unreadable for member in facts.members)
+    outside = [m for m in outside if m.activity.doing is not Doing.UNSEEN or (m.stacks.unreadable and suspended)]
     if any(member.activity.doing is Doing.COMPILING for member in outside):  # its lock is not stale
         outside = [member for member in outside if member.activity.doing is not Doing.LOCK_FILE]
-    # Without its records, a busy process may be a waiter that ran ahead and spins in a later CUDA call.
-    plain = [member for member in outside if not _may_spin(facts, member)]
-    return plain or outside
+    return [member for member in outside if not _may_spin(facts, member)] or outside
 
 
 def _may_spin(facts: Facts, member: Member) -> bool:
+    """Without its records, a busy process may be a waiter that ran ahead and spins in a later CUDA call."""
     activity = member.activity
     on_gpus = not facts.evidence.trigger or bool(facts.evidence.gpus)
     unjudged = on_gpus and not member.recorded and not member.stacks.moving
@@ -206,25 +203,23 @@ def _may_spin(facts: Facts, member: Member) -> bool:
 def process_outside_collectives(facts: Facts) -> Iterator[Finding]:
     """Those in a collective wait for the one that is in none, even if that side is the majority."""
     outside = _outsiders(facts)
+    may_all_spin = all(_may_spin(facts, member) for member in outside)
+    if may_all_spin:
+        outside = _apart_from_the_crowd(outside)
     chosen = {id(member) for member in outside}
     others = [m for m in facts.members if id(m) not in chosen and m.activity.doing is not Doing.UNSEEN]
-    waiting = facts.waiting_ranks
-    waiters = [m for m in others if m.waits or m.who.rank in waiting or (m.may_wait and not m.stacks.moving)]
-    if all(_may_spin(facts, member) for member in outside):
-        places = Counter(member.activity.own for member in outside)
-        if len(places) > 1:  # the crowd spins in one place
-            crowd, count = places.most_common(1)[0]
-            if 2 * count > len(outside):
-                others += [member for member in outside if member.activity.own == crowd]
-                outside = [member for member in outside if member.activity.own != crowd]
-        if len(outside) > max(len(others), 1) and any(member.activity.active for member in outside):
-            return
+    if may_all_spin and len(outside) > max(len(others), 1) and any(member.activity.active for member in outside):
+        return  # a busy majority is more likely the waiters
+    waiters = [m for m in others if m.who.rank in facts.waiting_ranks or (m.may_wait and not m.stacks.moving)]
     spinning = [member for member in others if _may_spin(facts, member)]
-    if not outside or not (waiters or len(spinning) >= len(outside) or facts.timeouts):
-        return
-    if not waiters and not spinning and not ranks_of(facts.timeouts) - ranks_of(outside):
-        return
-    yield _blame_members(facts, outside, waiters or spinning)
+    if outside and (waiters or len(spinning) >= len(outside) or ranks_of(facts.timeouts)):
+        yield _blame_members(facts, outside, waiters or spinning)
+
+
+def _apart_from_the_crowd(members: list[Member]) -> list[Member]:
+    """Waiters spin in one place. All of them, if no place holds a majority or nobody is elsewhere."""
+    places = Counter(member.activity.own for member in members)
+    return [member for member in members if 2 * places[member.activity.own] <= len(members)] or members
 
 
 def process_stuck_on_gpu(facts: Facts) -> Iterator[Finding]:
@@ -242,10 +237,8 @@ def _blame_members(
         waiting, cites = _waiting_in(facts.waits[0]), [facts.waits[0].first.cite]
     elif waiters:
         activity = Counter(member.activity for member in waiters).most_common(1)[0][0]
-        doing = zero_phase(activity) or activity.doing.value
-        if activity.operation and not zero_phase(activity):
-            doing = f"waits in {activity.operation}"
-        doing = f"spins at {activity.where}" if activity.doing is Doing.ELSEWHERE else doing
+        doing = f"waits in {activity.operation}" if activity.operation else activity.doing.value
+        doing = f"spins at {activity.where}" if activity.doing is Doing.ELSEWHERE else zero_phase(activity) or doing
         alike = [member for member in waiters if member.activity.doing is activity.doing]
         waiting, cites = says([member.who for member in alike], doing), alike[0].cite()[:1]
     else:
@@ -264,9 +257,8 @@ def silent_rank(facts: Facts) -> Iterator[Finding]:
     # An abort marks a waiter whose lines are missing, unless it was only told of another's timeout.
     aborted = [clue for clue in facts.failed_exits if clue.number in (-SIGABRT, 1)]
     waiters |= ranks_of(aborted) - ranks_of(facts.clues(Kind.DUMP_SIGNAL))
-    for wait in facts.waits:
-        counts = facts.counters_by_group.get(wait.first.group, {})
-        waiters |= {rank for rank, count in counts.items() if count.enqueued >= (wait.first.sequence or 0)}
+    # A rank that prints counters is not silent; `lagging_rank` judges it.
+    waiters |= {rank for wait in facts.waits for rank in facts.counters_by_group.get(wait.first.group, ())}
     silent, heard = expected - waiters, expected & waiters
     if not silent or not _silence_tells(facts, silent, heard):
         return
@@ -296,15 +288,17 @@ def _silence_tells(facts: Facts, silent: set[int], heard: set[int]) -> bool:
     """Silence proves nothing in an excerpt, nor when more ranks are silent than wait."""
     if any(rank in facts.member_by_rank and facts.member_by_rank[rank].may_wait for rank in silent):
         return False
-    if facts.evidence.trigger is None and facts.clues(Kind.CLIPPED):
+    if facts.clues(Kind.CLIPPED):
         return False
     ended = silent <= facts.launched_ranks
     if len(silent) == 1:
         # People often paste one rank's line and no more.
         in_context = ended or facts.world is not None or any(clue.after_steps for clue in facts.timeouts)
         return len(heard) > 1 or (len(heard) == 1 and in_context)
-    whole_node = max(silent) - min(silent) == len(silent) - 1 and len(silent) >= 4
-    return len(heard) > len(silent) if ended else len(heard) >= 3 * len(silent) and not whole_node
+    if ended:
+        return len(heard) > len(silent)
+    whole_node = max(silent) - min(silent) + 1 == len(silent) >= _SMALLEST_NODE
+    return len(heard) >= _HEARD_PER_SILENT * len(silent) and not whole_node
 
 
 def rank_left_early(facts: Facts) -> Iterator[Finding]:

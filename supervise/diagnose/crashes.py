@@ -12,12 +12,13 @@ from supervise.diagnose.wording import name, ranks, sentence, shorten
 from supervise.model.evidence import Kind, Speaker
 from supervise.model.verdict import Cause, Confidence
 
-# Heaviest first. Only the first is documented to crash programs; the others are documented as costly.
+_NAMED_SIGNALS = 32  # real-time signals begin here
 _CRASH_SIGNALS = (signal.SIGABRT, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
 _CLEAN_EXIT = (
     "If training had ended, a native thread outlived the interpreter, as gloo's can: delete the wrapped model, then "
     "call torch.distributed.destroy_process_group()."
 )
+# Heaviest first. Only the first is documented to crash programs; the others are documented as costly.
 _PROFILER_FLAGS = (
     "--trace-fork-before-exec",
     "--cudabacktrace",
@@ -27,6 +28,7 @@ _PROFILER_FLAGS = (
     "--gpuctxsw",
     "--sample",
 )
+_LARGE_SHARE = 0.2  # of a GPU's memory; other ranks' bare CUDA contexts should stay below it
 _UNITS = {"bytes": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
 _SIZE = r"(\d{1,9}(?:\.\d{1,9})?) (bytes|[KMG]iB)"
 
@@ -88,7 +90,7 @@ def _other_holders(text: str) -> list[Speaker]:
         own = _size(f"{_SIZE} is allocated by PyTorch", text)
         held.remove(next((entry for entry in held if entry[0] >= own), held[-1]))
     capacity = _size(f"total capac\\w+ of {_SIZE}", text)
-    much = sum(amount for amount, _ in held) > 0.2 * capacity
+    much = sum(amount for amount, _ in held) > _LARGE_SHARE * capacity
     could_fit = _size(f"allocate {_SIZE}", text) <= capacity
     return [Speaker(pid=pid) for _, pid in held] if much and could_fit else []
 
@@ -188,7 +190,7 @@ def unexplained_abort(facts: Facts) -> Iterator[Finding]:
 
 def _signal_name(error: FirstError) -> str:
     number = abs(error.clue.number or 0)
-    return signal.Signals(number).name if 0 < number < 32 else "a fatal signal"
+    return signal.Signals(number).name if 0 < number < _NAMED_SIGNALS else "a fatal signal"
 
 
 def _crash(facts: Facts, error: FirstError) -> Finding:

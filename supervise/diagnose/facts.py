@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property, wraps
+from signal import SIGKILL, SIGTERM
 from typing import Any, TypeVar, cast
 
 from msgspec.structs import replace
@@ -27,6 +28,7 @@ from supervise.parse.operations import POINT_TO_POINT
 from supervise.parse.pyspy import format_frame, format_stacks
 
 DAY = 86400
+_CLOCK_SLACK = 2  # seconds; stamps are cut to whole seconds, and hosts' clocks differ
 _WRAPPERS = ("srun", "ssh", "job")
 _Fact = TypeVar("_Fact")
 
@@ -115,10 +117,14 @@ def comes_after(one: Clue, other: Clue) -> bool:
 
 
 def later_by_the_clock(one: Clue, other: Clue) -> bool:
-    return one.time is not None and other.time is not None and 2 < (one.time - other.time) % DAY < DAY // 2
+    if one.time is None or other.time is None:
+        return False
+    return _CLOCK_SLACK < (one.time - other.time) % DAY < DAY // 2  # times of day wrap at midnight
 
 
 class Facts:
+    """The evidence with its ranks resolved, and what the rules derive from it."""
+
     def __init__(self, evidence: Evidence) -> None:
         self.evidence = resolve_ranks(evidence)
         self.computed: dict[object, Any] = {}
@@ -151,8 +157,7 @@ class Facts:
 
     @cached_property
     def one_node(self) -> bool:
-        counts = {clue.number for clue in self.clues(Kind.NODES)}
-        return counts == {1} or (not counts and len(self.launched_ranks) == self.world)
+        return {clue.number for clue in self.clues(Kind.NODES)} == {1}
 
     @cached_property
     def failed_exits(self) -> list[Clue]:
@@ -160,7 +165,7 @@ class Facts:
         closed = {clue.who.pid for clue in self.clues(Kind.CLOSED)} - {None}
         exits: dict[object, Clue] = {}
         for clue in self.clues(Kind.EXIT):
-            if clue.number and not (clue.number in (-9, -15) and clue.who.pid in closed):
+            if clue.number and not (clue.number in (-SIGKILL, -SIGTERM) and clue.who.pid in closed):
                 key = (clue.who.rank, clue.who.pid if clue.who.rank is None else None, clue.number)
                 earlier = exits.setdefault(key, clue)
                 exits[key] = replace(earlier, who=replace(clue.who, host=clue.who.host or earlier.who.host))
@@ -271,7 +276,7 @@ class Facts:
     @cached_property
     def waiting_ranks(self) -> set[int]:
         """Ranks that wait, or died waiting, for some other rank."""
-        waiting = ranks_of(part for wait in self.waits for part in wait.pending) | ranks_of(self.timeouts)
+        waiting = ranks_of(part for wait in self.waits for part in wait.pending)
         # An unfinished asynchronous collective is no wait while its rank plainly does something else.
         waiting -= {rank for rank, member in self.member_by_rank.items() if member.stacks.waiting is False}
         return waiting | ranks_of(self.timeouts) | ranks_of(member for member in self.members if member.waits)

@@ -9,6 +9,8 @@ from supervise.model.verdict import Cause, Citation, Confidence
 
 @dataclass(frozen=True)
 class Finding:
+    """One rule's conclusion, from which the verdict is built."""
+
     cause: Cause
     summary: str
     cites: Sequence[Citation]

@@ -1,6 +1,5 @@
 """Which failure came first, and which only followed from it."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,7 +10,7 @@ from supervise.model.evidence import Clue, Kind, Speaker
 from supervise.stacks.frames import own_frame, place
 
 SIGTERM, SIGKILL, SIGABRT = 15, 9, 6
-_FATAL_SIGNALS = (4, 5, 7, 8, 11)
+_FATAL_SIGNALS = (4, 5, 7, 8, 11)  # SIGILL, SIGTRAP, SIGBUS, SIGFPE and SIGSEGV, as Linux numbers them
 # Lower goes first whatever the order in the log: a broken GPU explains any error near it, a broken link almost none.
 _PRECEDENCE = {
     Kind.GPU_FAULT: 0,
@@ -31,12 +30,14 @@ _PRECEDENCE = {
 _VAGUE = (Kind.EXCEPTION, Kind.EXIT, Kind.FATAL_SIGNAL)
 _VICTIMS = (Kind.TIMEOUT, Kind.PEER_LOST, Kind.RENDEZVOUS, Kind.NAMES_ABSENT, Kind.NCCL_ERROR)
 _MACHINE = (Kind.GPU_FAULT, Kind.HOST_OOM)
-_HEAP = re.compile(r"double free|corrupted|\(\): invalid")
-_MOST_COMPARED = 64
+_MOST_COMPARED = 64  # keeps the work linear when thousands of ranks time out
+_MOST_LATE_STEPS = 10  # more lines of training than a last flush explains: the job outlived that error
 
 
 @dataclass(frozen=True)
 class FirstError:
+    """The failure from which the others followed, and whose it is."""
+
     clue: Clue
     alike: Sequence[Clue]  # the same failure, wherever it was printed
     culprits: Sequence[Speaker]  # empty if every rank failed alike, or if the text does not tell whose it is
@@ -48,7 +49,7 @@ class FirstError:
     @property
     def who(self) -> str:
         speakers = self.culprits or list({clue.who.rank: clue.who for clue in self.alike}.values())
-        anonymous = not self.culprits and len(speakers) == 1 and len(self.alike) > 1 and speakers[0].rank is None
+        anonymous = not self.culprits and len(self.alike) > 1 and not ranks_of(self.alike)
         return "several processes" if anonymous else name(speakers)
 
     @property
@@ -107,7 +108,7 @@ def _failures(facts: Facts) -> list[Clue]:
         victims = ranks_of(facts.clues(*_VICTIMS))
         earlier = facts.clues(*(kind for kind in _PRECEDENCE if kind is not Kind.EXIT), survived=True)
         fewest = min((clue.steps_after for clue in earlier), default=0)
-        if fewest <= 10 or not facts.clues(*_VICTIMS):
+        if fewest <= _MOST_LATE_STEPS or not facts.clues(*_VICTIMS):
             return [clue for clue in earlier if clue.steps_after == fewest and clue.who.rank not in victims]
     if codes and all(code < 0 for code in codes):  # no process died of an exception
         failures = [clue for clue in failures if clue.kind is not Kind.EXCEPTION or clue.uncaught]
@@ -122,15 +123,9 @@ def _is_consequence(facts: Facts, clue: Clue) -> bool:
     if clue.kind in _MACHINE and not (facts.still_running and clue.kind is Kind.HOST_OOM):
         return False
     member = facts.member_by_rank.get(rank) if rank is not None else None
-    if (
-        member
-        and member.stacks.capture
-        and clue.kind not in (Kind.TRANSPORT, Kind.WATCHDOG_STUCK)
-        and not clue.uncaught
-    ):
-        ended = member.activity.doing in (Doing.GONE, Doing.EXITING)
-        if facts.still_running and not ended:
-            return True  # it was caught: the rank lives on
+    lives = facts.still_running and member and member.activity.doing not in (Doing.GONE, Doing.EXITING)
+    if lives and not clue.uncaught and clue.kind not in (Kind.TRANSPORT, Kind.WATCHDOG_STUCK):
+        return True  # it was caught
     timed_out = _first_timeouts(facts)
     if clue.kind is Kind.EXCEPTION and rank in timed_out and not timed_out[rank].frames:
         return True  # it ran ahead of a collective that was already stuck
@@ -146,11 +141,9 @@ def _is_consequence(facts: Facts, clue: Clue) -> bool:
 def _is_victims_abort(facts: Facts, clue: Clue) -> bool:
     """torch aborts a process that timed out or lost a peer, and the lines of an abort seldom carry a rank."""
     victims, rank = _victims(facts), clue.who.rank
-    if victims and rank is None and not facts.timeouts:
-        if _HEAP.search(clue.detail) and comes_after(_first_victim(facts), clue):
-            return False
-        if None not in victims and _aborted(facts) and not _aborted(facts) & victims:
-            return False
+    aborted = _aborted(facts)
+    if rank is None and not facts.timeouts and None not in victims and aborted and not aborted & victims:
+        return False  # the launcher saw only other ranks abort
     return bool(victims) and (rank is None or rank in victims or None in victims)
 
 
@@ -167,11 +160,6 @@ def _signs_of_a_timeout(facts: Facts) -> list[Clue]:
 @once
 def _aborted(facts: Facts) -> set[int]:
     return ranks_of(clue for clue in facts.failed_exits if clue.number == -SIGABRT)
-
-
-@once
-def _first_victim(facts: Facts) -> Clue:
-    return min(facts.clues(*_VICTIMS, Kind.DUMP_SIGNAL), key=lambda clue: clue.order)
 
 
 @once

@@ -17,7 +17,8 @@ from supervise.parse.logs import Reading, read_text
 from supervise.parse.operations import EQUAL_SIZES, operation_name
 
 _Seen = TypeVar("_Seen")
-_BLOCKED_DRIVER = 10.0  # seconds
+_BLOCKED_DRIVER = 10.0  # seconds; a busy driver can be slow to answer, but not for this long
+_MOST_DIMENSIONS = 16  # a damaged dump must not make a product of any length
 _CAPTURES = "captures.json"
 _A_RANK = Citation(_CAPTURES, 1, "a rank")
 RankRecords = tuple[Speaker, str, Records]  # whose, and from which source
@@ -111,6 +112,7 @@ def _read_setting(capture: Capture) -> Iterator[Clue]:
         yield clue(Kind.PROFILER, command, detail=command)
     if capture.trigger is Trigger.CRASH and (code := capture.exit_code):
         who = speakers[0] if len(speakers) == 1 == (capture.world_size or 1) else None
+        # Shells report signals 1 to 31 as 128 plus their number.
         yield clue(Kind.EXIT, f"the job exited with {code}", who, 128 - code if 128 < code < 160 else code, "job")
 
 
@@ -186,7 +188,8 @@ def _issued(who: Speaker, source: str, entry: Collective, group: str) -> Issued:
     # Gloo records a reduce-scatter as all_reduce; the list form of NCCL's all-gather may be uneven.
     if operation in EQUAL_SIZES and entry.input_sizes and (entry.backend, entry.operation) != ("nccl", "all_gather"):
         kind = entry.dtypes[0] if entry.dtypes else ""
-        shape = f"{sum(prod(sizes[:16]) for sizes in entry.input_sizes)} {kind} elements".replace("  ", " ")
+        count = sum(prod(sizes[:_MOST_DIMENSIONS]) for sizes in entry.input_sizes)
+        shape = f"{count} {kind} elements".replace("  ", " ")
     state = "finished" if entry.finished else "unfinished"
     text = f"rank {who.rank}: {entry.operation} {entry.sequence} of group {entry.group}, {shape or 'issued'}, {state}"
     cite = Citation(source, 1, text)

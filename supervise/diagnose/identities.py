@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from supervise.model.evidence import MOST_RANKS, Clue, Counters, Evidence, Issued, Kind, Speaker, Stacks
 
-_GPUS_IN_A_NODE = 8
+_GPUS_IN_A_NODE = 8  # the usual most; a larger world has several nodes
 _Seen = TypeVar("_Seen", Clue, Issued, Counters, Stacks)
 
 
@@ -41,7 +41,6 @@ def from_several_launchers(ended: list[Clue]) -> bool:
 class _Identities:
     def __init__(self, evidence: Evidence) -> None:
         clues = evidence.clues
-        kinds = {clue.kind for clue in clues}
         world = world_size(clues)
         speakers = {seen.who for group in (clues, evidence.issued, evidence.counters) for seen in group}
 
@@ -53,35 +52,9 @@ class _Identities:
             if clue.kind is Kind.IDENTITY and clue.who.pid and clue.who.rank is None and world and clue.number == world:
                 self.by_pid[clue.who.pid].add(replace(clue.who, rank=clue.who.group_rank))
 
-        self.offset = self._offset(clues, speakers, world)
-        ranked = [who for who in speakers if who.rank is not None]
-        labelled = {who.task for who in speakers | {stacks.who for stacks in evidence.stacks}} - {None}
-        labels_tell = any(stacks.who.task is not None for stacks in evidence.stacks) and len(labelled) > 1
-        agree = [who.task == who.rank for who in ranked if who.task is not None]
-        tasks = {(clue.who.host, clue.who.task) for clue in clues if clue.detail == "srun"}
-        share_hosts = Kind.TASK_PER_RANK in kinds or len({host for host, _ in tasks}) < len(tasks)
-        self.tasks_are_ranks = (
-            Kind.LAUNCHER not in kinds
-            and all(agree)
-            and not any(who.task is not None and who.local_rank is not None for who in speakers)
-            and (share_hosts or labels_tell or len(agree) > 1 or len(labelled) == world)
-        )
+        self.offset = _offset(clues, speakers, world)
+        self.tasks_are_ranks = _tasks_are_ranks(evidence, speakers, world)
         self.tags_are_global = _tags_are_global(evidence, world)
-
-    def _offset(self, clues: tuple[Clue, ...], speakers: set[Speaker], world: int | None) -> int | None:
-        """The global rank of local rank 0, if the text is of one node."""
-        ended = [clue for clue in clues if clue.kind in (Kind.EXIT, Kind.CLOSED)]
-        offsets = {w.rank - w.local_rank for w in speakers if w.rank is not None and w.local_rank is not None}
-        if len(offsets) > 1 or from_several_launchers(ended):
-            return None
-        if offsets:
-            return offsets.pop()
-        nodes = max((clue.number or 0 for clue in clues if clue.kind is Kind.NODES and not clue.detail), default=0)
-        local = {clue.who.pid for clue in ended} - {None}
-        if not nodes and any(clue.kind is Kind.NODES for clue in clues):  # one node is only assumed
-            return 0 if (world or 0) <= (len(local) + 1 if local else _GPUS_IN_A_NODE) else None
-        local_ranks = {who.local_rank for who in speakers} - {None}
-        return 0 if nodes == 1 or (not nodes and world in (len(local), len(local_ranks))) else None
 
     def complete(self, seen: Clue | Issued | Counters | Stacks) -> Speaker:
         of_communicator = isinstance(seen, Clue) and seen.kind is Kind.IDENTITY
@@ -98,6 +71,41 @@ class _Identities:
         if who.task is not None and self.tasks_are_ranks:
             return who.task
         return who.group_rank if self.tags_are_global else None
+
+
+def _offset(clues: tuple[Clue, ...], speakers: set[Speaker], world: int | None) -> int | None:
+    """The global rank of local rank 0, if the text is of one node."""
+    ended = [clue for clue in clues if clue.kind in (Kind.EXIT, Kind.CLOSED)]
+    offsets = {w.rank - w.local_rank for w in speakers if w.rank is not None and w.local_rank is not None}
+    if len(offsets) > 1 or from_several_launchers(ended):
+        return None
+    if offsets:
+        return offsets.pop()
+    nodes = [clue for clue in clues if clue.kind is Kind.NODES]
+    if stated := max((clue.number or 0 for clue in nodes if not clue.detail), default=0):
+        return 0 if stated == 1 else None
+    local = {clue.who.pid for clue in ended} - {None}
+    if nodes:  # one node is only assumed; its launcher does not list a rank that exited with 0
+        return 0 if (world or 0) <= (len(local) + 1 if local else _GPUS_IN_A_NODE) else None
+    return 0 if world in (len(local), len({who.local_rank for who in speakers} - {None})) else None
+
+
+def _tasks_are_ranks(evidence: Evidence, speakers: set[Speaker], world: int | None) -> bool:
+    """A SLURM task is either a rank or a whole node's launcher."""
+    kinds = {clue.kind for clue in evidence.clues}
+    labelled = [who for who in speakers if who.task is not None]
+    if Kind.LAUNCHER in kinds or any(w.local_rank is not None or w.rank not in (None, w.task) for w in labelled):
+        return False
+    dumped = {stacks.who.task for stacks in evidence.stacks} - {None}
+    tasks = dumped | {who.task for who in labelled}
+    placed = {(clue.who.host, clue.who.task) for clue in evidence.clues if clue.detail == "srun"}
+    return (
+        Kind.TASK_PER_RANK in kinds
+        or len({host for host, _ in placed}) < len(placed)  # tasks share a host
+        or (bool(dumped) and len(tasks) > 1)
+        or sum(who.rank is not None for who in labelled) > 1  # task 0 has rank 0 either way
+        or len(tasks) == world
+    )
 
 
 def _same_host(one: str, other: str) -> bool:

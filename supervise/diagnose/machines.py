@@ -14,6 +14,8 @@ from supervise.model.evidence import Kind, Speaker
 from supervise.model.gpus import GpuActivity, GpuReading
 from supervise.model.verdict import Cause, Citation
 
+_CLEAN_UP_XID = 45  # follows any other error, and any kill
+_PROGRAM_XIDS = (13, 31, 43)  # usually an application's own bad access
 _REPLACE_GPU = (
     "Run again on another machine, and have this one drained.",
     "For its administrator: dmesg -T | grep -i xid, and nvidia-smi -q -d ECC,ROW_REMAPPER.",
@@ -70,7 +72,7 @@ def odd_gpu(facts: Facts) -> Iterator[Finding]:
     gpus = facts.evidence.gpus
     idle = [gpu for gpu in gpus if gpu.activity is GpuActivity.IDLE and gpu.been_busy]
     spinning = [gpu for gpu in gpus if gpu.activity is GpuActivity.SPINNING]
-    if idle and len(spinning) >= len(idle) == 1 and len(spinning) + 1 == len(gpus):
+    if len(idle) == 1 and spinning and len(spinning) + 1 == len(gpus):
         gpu = idle[0]
         culprits = ranks(gpu.ranks)
         issued = any(set(gpu.ranks) & wait.ranks for wait in facts.waits)
@@ -96,17 +98,16 @@ def blocked_driver(facts: Facts) -> Iterator[Finding]:
 
 def gpu_warning(facts: Facts) -> Iterator[Finding]:
     """An Xid that proves no fault by itself, when nothing else explains the failure."""
-    if not facts.evidence.trigger and (clues := facts.clues(Kind.GPU_WARNING)):
-        clue = min(clues, key=lambda clue: clue.number == 45)  # 45 is only the clean-up
-        program = clue.number in (13, 31, 43)
-        if clue.number != 45:
-            yield Finding(
-                Cause.USER_ERROR if program else Cause.GPU_FAULT,
-                sentence(f"The driver logged {clue.detail}"),
-                [clue.cite],
-                ["Rerun under compute-sanitizer; if it keeps to one GPU, suspect that."] if program else _REPLACE_GPU,
-                confidence="low",
-            )
+    clue = next((clue for clue in facts.clues(Kind.GPU_WARNING) if clue.number != _CLEAN_UP_XID), None)
+    if clue and not facts.evidence.trigger:
+        program = clue.number in _PROGRAM_XIDS
+        yield Finding(
+            Cause.USER_ERROR if program else Cause.GPU_FAULT,
+            sentence(f"The driver logged {clue.detail}"),
+            [clue.cite],
+            ["Rerun under compute-sanitizer; if it keeps to one GPU, suspect that."] if program else _REPLACE_GPU,
+            confidence="low",
+        )
 
 
 def stopped_from_outside(facts: Facts) -> Iterator[Finding]:

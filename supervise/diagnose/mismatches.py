@@ -170,7 +170,7 @@ def _not_come(facts: Facts, wait: Wait) -> set[int]:
 
 def _without_cut_dumps(members: list[Member]) -> list[Member]:
     """A paste may end inside its last dump, which then lacks the frames or the autograd thread that the others show."""
-    if len(members) < 3 or members[-1].stacks.capture:
+    if len(members) < 3 or members[-1].stacks.capture:  # it takes two others to show what is usual
         return members
     *others, last = members
     lacks_callers = last.activity.own is None and all(member.activity.own for member in others)
@@ -189,9 +189,6 @@ def different_stacks(facts: Facts) -> Iterator[Finding]:
         return  # pipeline stages differ by design
     members = _without_cut_dumps(members)
     sides = _sides(members, lambda member: member.activity.operation or member.activity.doing)
-    confidence: Confidence = "medium"
-    if len(sides) == 1 and members[0].activity.operation not in ("", "barrier"):
-        sides, confidence = _sides(members, lambda member: member.activity.own), "low"
     if len(sides) < 2:
         return
 
@@ -209,7 +206,7 @@ def different_stacks(facts: Facts) -> Iterator[Finding]:
         [cite for side in sides[:3][::-1] for cite in side[0].cite()],
         [_LEAF_MODULES] if zero else ["Find the branch or the batch count that differs between ranks.", _CHECK],
         [member.who for member in odd],
-        confidence,
+        "medium",
         odd[0].activity.where if odd else None,
     )
 

@@ -11,6 +11,7 @@ from supervise.diagnose.wording import name, name_collective, ranks, says, sente
 from supervise.model.evidence import Clue, Kind, Speaker
 from supervise.model.verdict import Cause
 
+_COULD_NOT_START = (126, 127, 255)  # exit codes: not executable, not found, ssh's own failure
 _NCCL_LOG = "Rerun with NCCL_DEBUG=INFO and read each rank's first NCCL WARN line."
 _INTERFACE = "Set NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME to an interface that every node has and can reach."
 _PEER_TO_PEER = (
@@ -64,7 +65,7 @@ def never_met(facts: Facts) -> Iterator[Finding]:
         absent = _never_counted(facts, clues)
         who = f"{name(ranks(absent))} never came" if absent else "the ranks never all met"
         taken = "in use" in clue.detail.lower()
-        failed = [c for c in facts.failed_exits if c.detail == "ssh" and c.number in (126, 127, 255)]
+        failed = [c for c in facts.failed_exits if c.detail == "ssh" and c.number in _COULD_NOT_START]
         steps = [
             "Read the logs of the nodes that are not shown here: one may have failed before it connected.",
             "Check that every node has the same world size, MASTER_ADDR and port, and can reach that port.",
@@ -125,9 +126,10 @@ def nothing_ever_moved(facts: Facts) -> Iterator[Finding]:
 
 
 def _all_came(facts: Facts, wait: Wait) -> bool:
-    if wait.size or facts.world:
+    if size := wait.size or facts.world:
+        # One whole node is enough: by default NCCL connects all ranks before it starts the first collective.
         local = facts.launched_ranks
-        return len(wait.pending) >= (wait.size or facts.world or 0) or (len(local) > 1 and local <= wait.ranks)
+        return len(wait.pending) >= size or (len(local) > 1 and local <= wait.ranks)
     return len(wait.ranks) > 1 and len(wait.ranks) == max(wait.ranks) - min(wait.ranks) + 1
 
 

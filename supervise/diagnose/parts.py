@@ -60,11 +60,9 @@ def _merge(one: Issued, other: Issued) -> Issued:
 def members_by_stride(parts: list[Issued], size: int) -> range | None:
     """Tensor, pipeline and data-parallel groups are evenly spaced, so two members place the rest."""
     places = {p.who.group_rank: p.who.rank for p in parts if p.who.group_rank is not None and p.who.rank is not None}
-    if not places or max(places) >= size:
+    if len(places) < 2 or max(places) >= size:
         return None
     low, high = min(places), max(places)
-    if low == high:
-        return range(size) if size == 2 and places[low] == low == 1 else None
     stride = (places[high] - places[low]) // (high - low)
     first = places[low] - low * stride
     fits = stride > 0 and first >= 0 and all(rank == first + tag * stride for tag, rank in places.items())

@@ -16,8 +16,8 @@ from supervise.model.verdict import Cause, Citation, StackGroup, Verdict
 from supervise.parse.pyspy import format_frame
 from supervise.stacks.frames import function_name
 
-MOST_CITATIONS = 8
-MOST_STACK_GROUPS = 64
+MOST_CITATIONS = 8  # the report must fit one screen
+MOST_STACK_GROUPS = 64  # keeps the verdict small when thousands of ranks stand in different places
 _HANGS = (Cause.TRANSPORT, Cause.RANK_ABSENT, Cause.COLLECTIVE_MISMATCH, Cause.DEVICE_STALL, Cause.UNKNOWN)
 
 
@@ -55,7 +55,7 @@ def diagnose(evidence: Evidence) -> Verdict:
 
 
 def _fold_stacks(facts: Facts, finding: Finding) -> tuple[StackGroup, ...]:
-    """Processes that stand in the same place, the suspects first and then the smallest groups."""
+    """Processes that stand in the same place, the suspects first and then the largest groups."""
     suspects = {_identity(who) for who in finding.culprits} - {None}
     groups: dict[tuple[bool, Doing, object], list[Member]] = defaultdict(list)
     for member in facts.members:

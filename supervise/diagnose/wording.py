@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 
 from supervise.model.evidence import Issued, Speaker
 
-_MOST_RUNS = 6
+_MOST_RUNS = 6  # keeps a summary to a line or two
 _PLURAL_VERBS = {"is": "are", "has": "have", "was": "were", "does": "do"}
 
 
