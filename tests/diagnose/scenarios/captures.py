@@ -6,6 +6,7 @@ from supervise.model.gpus import GpuActivity, GpuView
 from supervise.model.stacks import Frame, Thread
 from tests.diagnose.emitters import SITE, log, lost_peer, nccl, timeout, torchrun_ends, traceback
 from tests.diagnose.scenarios.parts import OWN
+from tests.diagnose.scenarios.traps import xid
 from tests.diagnose.test_captures import (
     ALL_REDUCE,
     BACKWARD,
@@ -113,7 +114,29 @@ CAPTURES = {
     "stuck on data while peers join": ("data-stall", [1], capture(rank(0, JOINING), rank(1, LOADER))),
     "one rank finishes, one sleeps": ("rank-absent", [1], capture(rank(0, gone=True), rank(1, UPLOAD))),
     "all are in the loader and move": ("unknown", [], capture(moving(0, LOADER), moving(1, LOADER))),
+    "an unfinished collective is no wait": (
+        "rank-absent",
+        [1],
+        capture(spinning(0, done(4), open_(5), open_(6)), rank(1, UPLOAD, waiting=False, issued=[done(4), open_(5)])),
+    ),
+    "stopped, beside a rank at work": ("unknown", [], capture(rank(0, UPLOAD), rank(1, UPLOAD, state="T"))),
+    "most are busy, and have no GPUs": (
+        "rank-absent",
+        [0, 1, 2],
+        capture(*everyone(UPLOAD, active=True), rank(3, ALL_REDUCE)),
+    ),
+    "a waiter that only the log shows": (
+        "rank-absent",
+        [1],
+        capture(rank(0, ITEM), rank(1, UPLOAD), logs=printed(timeout(0))),
+    ),
     # GPUs
+    "one GPU is idle and another computes": (
+        "unknown",
+        [],
+        capture(*map(spinning, range(3)), gpus=gpus(SPINNING, IDLE, GpuActivity.WORKING)),
+    ),
+    "an old Xid in a live job's log": ("unknown", [], capture(spinning(0), spinning(1), logs=printed(xid(31)))),
     "in the driver, and waiters ran ahead": (
         "device-stall",
         [3],
@@ -155,6 +178,11 @@ CAPTURES = {
     ),
     "passed the collective and left": ("collective-mismatch", [2], capture(spinning(0), spinning(1), left(2, 5))),
     "left before the collective": ("rank-absent", [2], capture(spinning(0), spinning(1), left(2, 4))),
+    "a chain of waits is no cycle": (
+        "unknown",
+        [],
+        capture(spinning(0, open_(4, "dp")), spinning(1, done(3, "dp"), open_(9, "tp")), world_size=8),
+    ),
     "three collectives, no majority": (
         "collective-mismatch",
         [],
@@ -234,6 +262,16 @@ CAPTURES = {
         "unknown",
         [],
         capture(*everyone(ITEM, active=True), trigger=Trigger.EARLY, gpus=gpus(SPINNING, SPINNING, SPINNING)),
+    ),
+    "all compute, but a deadlock is proven": (
+        "unknown",
+        [],
+        capture(*everyone(UPLOAD, active=True), trigger=Trigger.EARLY, proof="the ranks wait for each other"),
+    ),
+    "all are busy in the driver": (
+        "device-stall",
+        [],
+        capture(*everyone(LAUNCH, active=True), trigger=Trigger.EARLY),
     ),
     "collectives go through": ("unknown", [], polling(("0",), ("0",))),
     "collectives go through on this node only": ("rank-absent", [0], polling(("0",), ("0",), world_size=4)),

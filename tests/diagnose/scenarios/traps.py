@@ -34,6 +34,7 @@ ABORTED = "Fatal Python error: Aborted"
 BAD_LINK = nccl(90, "NET/IB : Got completion from peer 10.0.0.2<4> with error 12, opcode 0, len 0, vendor err 129")
 SYSTEM_ERROR = "RuntimeError: NCCL error in: a.cpp:1, unhandled system error, NCCL version 2.14.3"
 NO_BARRIER = "RuntimeError: [Rank 0]: Ranks 1 failed to pass monitoredBarrier in 2000 ms"
+EXABYTE = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate more than 1EB memory."
 NO_MEMORY = nccl(90, "Cuda failure 2 'out of memory'")
 
 
@@ -116,7 +117,35 @@ TRAPS = {
         "unknown", [], [timeout(r, group="7", tag=tag, **GATHER_OF_4) for r, tag in ((0, 0), (1, 1), (9, 3))]
     ),
     "a world size that is too small": case("unknown", [], WORLD_4, timeouts([0, 1, 2, 7])),
+    "local ranks of two nodes": case(
+        "user-error",
+        [],
+        [f"[default0]:{line}" for rank in (0, 4) for line in lost_peer(rank)],
+        [f"[default1]:{line}" for line in traceback(None, "TypeError: no", OWN)],
+    ),
+    "a tag differs from its prefix": case(
+        "unknown",
+        [],
+        WORLD_4,
+        cpp(3, f"[Rank 1] {work(9, 'ALLREDUCE', None)}").replace("SeqNum=9, ", ""),
+        old_timeout(0),
+    ),
+    "tags of the default group": case("rank-absent", [3], WORLD_4, [bare(timeout(r)) for r in range(3)]),
     # Silence that proves nothing
+    "a group of which one member is known": case(
+        "unknown", [], "world size 8", [timeout(r, group=str(4 + r), tag=0) for r in range(6)]
+    ),
+    "a first collective on one node of two": case(
+        "transport", [], "world size 8", timeouts(range(4), sequence=1, done=-1), torchrun_ends({1: -6}, [0, 2, 3])
+    ),
+    "the last rank left early": case(
+        "rank-absent",
+        [2],
+        "$ torchrun --nnodes=1 --nproc_per_node=3 fit.py",
+        "world size 3",
+        [lost_peer(r) for r in (0, 1)],
+        torchrun_ends({0: 1, 1: 1}),
+    ),
     "one pasted line of two ranks": case("unknown", [], timeout(1, operation="ALLGATHER", sizes=(1, 2))[0]),
     "one line of two ranks, with the size": case("rank-absent", [0], "world size 2", timeout(1)),
     "a node's log is left out": case("unknown", [], "world size 16", steps(), timeouts(range(12))),
@@ -150,11 +179,7 @@ TRAPS = {
     "a loader times out": case(
         "data-stall", [1], traceback(1, "RuntimeError: DataLoader timed out after 60 seconds", LOADER), lost_peer(0)
     ),
-    "an exabyte alone": case(
-        "collective-mismatch",
-        [],
-        traceback(2, "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate more than 1EB memory."),
-    ),
+    "an exabyte alone": case("collective-mismatch", [], traceback(2, EXABYTE)),
     "a link fails after the timeouts": case("transport", [], WORLD_4, timeouts(range(4)), BAD_LINK),
     "a system error": case("transport", [], traceback(1, SYSTEM_ERROR)),
     "a system error beside a lost peer": case("unknown", [], traceback(1, SYSTEM_ERROR), lost_peer(0)),
@@ -222,7 +247,45 @@ TRAPS = {
     "two ranks on one GPU": case(
         "user-error", [], traceback(1, "RuntimeError: Duplicate GPU detected : rank 1 and rank 0 both on CUDA device 1")
     ),
+    "a neighbour sees the broken GPU first": case(
+        "gpu-fault",
+        [15],
+        traceback(14, "RuntimeError: CUDA error: Invalid access of peer GPU memory over nvlink or a hardware error"),
+        traceback(15, "RuntimeError: CUDA error: uncorrectable ECC error encountered"),
+    ),
+    "a vague error, then its reason": case(
+        "gpu-oom", [1], traceback(1, "RuntimeError: no engine", OWN), cpp(1, oom(1))
+    ),
+    "a vague error, then another rank's": case(
+        "user-error", [1], traceback(1, "KeyError: 'x'", OWN), traceback(0, oom(0), OWN)
+    ),
+    "a crash, beside a bystander's exit": case(
+        "native-crash",
+        [1],
+        faulthandler("", OWN, header="Fatal Python error: Segmentation fault", thread="Current thread"),
+        torchrun_ends({0: 1, 1: -11}),
+    ),
+    "two errors were outlived": case(
+        "user-error",
+        [0],
+        traceback(None, "OSError: retrying", OWN),
+        steps(),
+        traceback(None, "TypeError: no", OWN),
+        steps(4, hour=11),
+        torchrun_ends({0: 1}, closed=[1]),
+        says="TypeError",
+    ),
+    "an exabyte after all timed out": case("unknown", [], WORLD_4, timeouts(range(4)), traceback(2, EXABYTE)),
+    "a system error after all timed out": case("unknown", [], WORLD_4, timeouts(range(4)), traceback(1, SYSTEM_ERROR)),
+    "a link's error that was outlived": case("none", [], BAD_LINK, steps()),
     # Stops
+    "the OOM killer, as srun cancels": case(
+        "host-oom", [], steps(), cancelled(""), "slurmstepd: error: Detected 1 oom-kill event(s) in StepId=41.0"
+    ),
+    "a SIGTERM, then the cancellation": case(
+        "preempted", [], steps(), torchrun_ends({1: -15}, closed=[0]), cancelled(""), says="from outside"
+    ),
+    "a SIGTERM after a timeout": case("unknown", [], WORLD_4, timeouts(range(4)), torchrun_ends({1: -15})),
     "a SIGTERM to one rank": case("preempted", [], steps(), torchrun_ends({1: -15}, closed=[0])),
     "srun cancels after an exit": case("unknown", [], steps(), torchrun_ends({1: 3}, closed=[0]), cancelled("")),
     "cancelled after timeouts": case("rank-absent", [3], WORLD_4, timeouts([0, 1, 2]), cancelled(" DUE TO TIME LIMIT")),
