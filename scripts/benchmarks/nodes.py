@@ -33,10 +33,10 @@ from supervise.diagnose.verdict import diagnose_captures
 from supervise.model.decision import Action
 from supervise.model.run import Run
 from supervise.model.topology import Topology
-from tests.report.monitor import Monitor
 from supervise.rundir.directory import RunDirectory
 from supervise.system.linux import keep_heap_small
 from tests.cluster.captures import RANKS_PER_NODE, capture_of, sample_of
+from tests.report.monitor import Monitor
 
 SIZES = (256, 2048)
 TRAINING_SECONDS = 15
@@ -106,7 +106,7 @@ class NodeZero:
     def __init__(self, nnodes, address, folder, hung_at):
         topology, options = Topology(nnodes, 0, address), Options(run_dir=folder)
         self.nnodes, self.hung_at = nnodes, hung_at
-        self.crew = join_crew(topology, OPTIONS, os.environ | {"SUPERVISE_SECRET": SECRET}, lambda line: None)
+        self.crew = join_crew(topology, OPTIONS, os.environ | {"SUPERVISE_SECRET": SECRET})
         self.run_dir = RunDirectory(options, topology)
         self.monitor = Monitor(options, self.run_dir)
 

@@ -12,8 +12,8 @@ from pathlib import Path
 from supervise.config import Options
 from supervise.model.decision import Action, Decision
 from supervise.model.run import Run
-from tests.report.monitor import Monitor
 from supervise.rundir import layout
+from tests.report.monitor import Monitor
 from tests.report.night import open_directory, training_sample, write_night
 
 NIGHT = 12 * 3600

@@ -12,8 +12,8 @@ from supervise.diagnose.wording import name, name_collective, ranks, says, sente
 from supervise.model.capture import Trigger
 from supervise.model.evidence import Kind, Speaker
 from supervise.model.verdict import Cause, Citation, Confidence
-from supervise.stacks.frames import function_name, own_frame, place
 from supervise.parse.operations import POINT_TO_POINT
+from supervise.stacks.frames import function_name, own_frame, place
 
 CAUSES = {
     Doing.LOADER: Cause.DATA_STALL,

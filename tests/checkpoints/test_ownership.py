@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from supervise import log
 from supervise.checkpoints.ownership import home_of
 from supervise.cluster.coordinator import Alone
 from supervise.config import Options
@@ -14,7 +15,6 @@ from supervise.model.decision import Ending, EndKind
 from supervise.resume.resumer import Resumer
 from tests.checkpoints import saves
 from tests.checkpoints.saves import OPTIMIZER, age, cut, every_file, put
-from supervise import log
 
 HUNG, FINISHED = Ending(EndKind.HUNG, 124), Ending(EndKind.FINISHED, 0)
 OUT = Path("out")

@@ -11,6 +11,7 @@ import time
 import psutil
 import pytest
 
+from supervise import log
 from supervise.cluster import sidecar
 from supervise.cluster.join import join_crew
 from supervise.cluster.store import Store, StoreDown
@@ -22,7 +23,6 @@ from supervise.model.topology import Topology
 from supervise.model.verdict import Cause, Verdict
 from supervise.system.deadline import Pending
 from tests.cluster.captures import capture_of
-from supervise import log
 
 PATIENCE = 120
 SECRET = {"SUPERVISE_SECRET": "only the nodes know this"}

@@ -30,8 +30,6 @@ def until(answer):
     return found
 
 
-
-
 @pytest.fixture
 def watch_on(monkeypatch):
     """Starts a watch and waits for its baseline. Its patience is stretched, for loaded machines."""

@@ -4,13 +4,13 @@ import importlib
 import pytest
 from click.testing import CliRunner
 
+from supervise import log
 from supervise.config import Options
 from supervise.model.topology import Topology
 from supervise.monitor import notifier
-from supervise import log
-from tests.report.monitor import Monitor
 from supervise.rundir import writer
 from supervise.rundir.directory import RunDirectory
+from tests.report.monitor import Monitor
 from tests.report.night import write_night
 
 

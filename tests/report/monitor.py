@@ -1,7 +1,5 @@
 """The monitoring components of a run, wired as the supervisor wires them."""
 
-import contextlib
-
 from supervise.model.event import Event
 from supervise.monitor.notifier import Couriers
 from supervise.monitor.requests import ControlRequests
