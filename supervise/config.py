@@ -11,6 +11,7 @@ from supervise.errors import SuperviseError
 from supervise.model.durations import format_duration, parse_duration
 from supervise.model.policy import Policy
 from supervise.model.record import Record
+from supervise.parse.decoding import decode
 
 CONFIG_SCHEMA = 1
 MAX_CONFIG_BYTES = 1 << 20
@@ -248,7 +249,7 @@ def _read_yaml_pairs(path: str) -> list[tuple[str, str | None]]:
             data = file.read(MAX_CONFIG_BYTES + 1)
         if len(data) > MAX_CONFIG_BYTES:
             raise SuperviseError(f"{path} is over 1 MiB.", "Give --config a YAML file of options.")
-        root = yaml.compose(_decode(data), yaml.SafeLoader)
+        root = yaml.compose(_plain_text(data), yaml.SafeLoader)
     except OSError as error:
         raise SuperviseError(f"--config {path} cannot be read: {error.strerror}.", "Check the path.") from None
     except (yaml.YAMLError, RecursionError) as error:
@@ -273,13 +274,9 @@ def _read_yaml_pairs(path: str) -> list[tuple[str, str | None]]:
     return pairs
 
 
-def _decode(data: bytes) -> str:
+def _plain_text(data: bytes) -> str:
     """Undo what editors and web pages do to a file: other encodings, tabs, hard spaces, fences and curly quotes."""
-    try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
-    text = text.translate({0xA0: " ", 0x09: " ", 0x200B: None, 0x1A: None})
+    text = decode(data).translate({0xA0: " ", 0x09: " ", 0x200B: None, 0x1A: None})
     text = re.sub(r"(?m)^```\w*", "", text)
     text = re.sub(r"(?m)(: +)“(.*)”( *\r?)$", r'\1"\2"\3', text)
     return re.sub(r"(?m)(: +)‘(.*)’( *\r?)$", r"\1'\2'\3", text)

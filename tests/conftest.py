@@ -16,9 +16,10 @@ def pytest_configure():
 
 @pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
 def pytest_collection_modifyitems(items):
-    """A file's platform tests share its servers, so they stay on one worker."""
     for item in items:
-        if item.get_closest_marker("platform"):
+        if "bench" in item.fixturenames:
+            item.add_marker(pytest.mark.e2e)
+        if item.get_closest_marker("platform"):  # a file's platform tests share its servers, so they stay on one worker
             item.add_marker(pytest.mark.xdist_group(item.path.stem))
 
 

@@ -11,7 +11,7 @@ from supervise.capture.stacks import Stacks, native_stacks, python_stacks
 from supervise.model.capture import Process, ProcessCapture, Role
 from supervise.model.collectives import Records
 from supervise.model.stacks import Snapshot
-from supervise.stacks.waiting import in_collective, same_place, training_threads
+from supervise.stacks.waiting import read_state, same_place, training_threads
 from supervise.system.procfs import read_file, read_stat
 
 PYTHON_BUDGET, PROBE_BUDGET, NATIVE_BUDGET = 4.0, 1.5, 8.0
@@ -111,7 +111,9 @@ def worth_pausing(ranks: Sequence[ProcessCapture], spare_cores: int) -> list[Pro
     ranks = sorted(ranks, key=lambda rank: bool(rank.waiting))
     stacks = {rank.process.pid: rank.snapshots[-1] if rank.snapshots else () for rank in ranks}
     one_of_each = {_place(stacks[pid]): pid for pid in reversed(stacks)}
-    needed = {pid for pid, snapshot in stacks.items() if not in_collective(snapshot)} or set(one_of_each.values())
+    needed = {pid for pid, snapshot in stacks.items() if not read_state(snapshot).in_collective} or set(
+        one_of_each.values()
+    )
     ranks.sort(key=lambda rank: rank.process.pid not in needed)
     return [rank.process for rank in ranks[: max(len(needed), spare_cores)]]
 

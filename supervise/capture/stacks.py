@@ -12,7 +12,7 @@ from supervise.capture.pystack import native_threads
 from supervise.model.capture import Process
 from supervise.model.stacks import Snapshot
 from supervise.parse.pyspy import read_json
-from supervise.stacks.waiting import is_probe_frame
+from supervise.stacks.table import PROBE_THREAD, shows
 from supervise.system.helpers import find_program, run_helper
 from supervise.system.procfs import read_stat
 from supervise.system.stopping import send_signal
@@ -96,4 +96,4 @@ def _py_spy(process: Process, flags: list[str], deadline: float) -> Stacks:
 
 
 def _without_probe(snapshot: Snapshot) -> Snapshot:
-    return tuple(thread for thread in snapshot if not any(map(is_probe_frame, thread.frames)))
+    return tuple(thread for thread in snapshot if not shows(PROBE_THREAD, thread.frames))

@@ -9,6 +9,7 @@ from typing import Any, BinaryIO
 import msgspec
 
 from supervise.parse import pickles
+from supervise.parse.decoding import decode
 
 MAX_HEADER_BYTES = 256 << 20
 TORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".chkpt", ".torch", ".pth.tar", ".pt.tar")
@@ -164,6 +165,5 @@ def read_pointer(path: str) -> str | None:
     if not os.path.isfile(path):
         return None
     with open(path, "rb") as file:
-        data = file.read(4096)
-    text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
+        text = decode(file.read(4096))
     return re.sub(r"^[\s\0\x1a]+|[\s\0\x1a]+$", "", text)

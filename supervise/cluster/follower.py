@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from supervise.cluster.absence import NEVER, Absence, Motion, weigh
 from supervise.cluster.endings import AT_ONCE, Node, nodes_lost
 from supervise.cluster.intervals import Stopwatch
-from supervise.cluster.member import POOL, Member, Setting, Wait, end_with
+from supervise.cluster.member import MAX_NODES_JOURNALLED_WHOLE, POOL, Member, Setting, Wait, end_with
 from supervise.cluster.merging import BUSY, hold_peaks
 from supervise.cluster.messages import (
     BOARD_KEY,
@@ -188,7 +188,9 @@ class Follower(Member):
             self.node.host,
             self._board.meeting,
             self.round,
-            sample=self._packer.sample(hold_peaks(samples)) if samples else None,
+            sample=self._packer.sample(hold_peaks(samples), self.nnodes <= MAX_NODES_JOURNALLED_WHOLE)
+            if samples
+            else None,
             sample_age=round(now - self._samples[-1][0], 3) if samples else 0.0,
             dump_requests=self._dump_requests,
             ending=ending,

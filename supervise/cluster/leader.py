@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from supervise.cluster.absence import NEVER, Absence
 from supervise.cluster.endings import AT_ONCE, Node, for_all_nodes, name_nodes, nodes_lost, prevailing
-from supervise.cluster.member import POOL, Member, Setting, Wait, end_with
+from supervise.cluster.member import MAX_NODES_JOURNALLED_WHOLE, POOL, Member, Setting, Wait, end_with
 from supervise.cluster.merging import as_if_stopped, as_last_seen, hold_peaks, merge_nodes
 from supervise.cluster.messages import (
     BOARD_KEY,
@@ -26,8 +26,6 @@ from supervise.model.decision import Action, Decision, Ending, EndKind
 from supervise.model.sample import Sample
 
 ORDERS_ON_BOARD = 6
-# Every rank's records list the ranks of its groups, so a journal of them grows with the square of the job.
-MAX_NODES_WITH_RECORDS_JOURNALLED = 8
 
 
 class Leader(Member):
@@ -157,7 +155,7 @@ class Leader(Member):
         self._unjudged = []
         absences = self.roster.absences(now)
         self._report(absences, now)
-        self._whole = self._merge(absences, now, self.nnodes <= MAX_NODES_WITH_RECORDS_JOURNALLED)
+        self._whole = self._merge(absences, now, self.nnodes <= MAX_NODES_JOURNALLED_WHOLE)
         if not self._end_order():
             self._whole, decision = self._judge_whole(self._whole, absences, now)
             self._status = replace(decision, action=Action.WATCH, ending=None, proof="")
@@ -174,7 +172,7 @@ class Leader(Member):
         stalled = self._status.stalled_for
         # Records that have proved nothing for long will hardly start to.
         proof_is_due = stalled and now - self._proved_at >= self.pace.proving * min(max(stalled / 15, 1), 4)
-        if proof_is_due and self.nnodes > MAX_NODES_WITH_RECORDS_JOURNALLED:
+        if proof_is_due and self.nnodes > MAX_NODES_JOURNALLED_WHOLE:
             judged, self._proved_at = replace(whole, ranks=self._merge(absences, now, True).ranks), now
         suspects = tuple(node for node, absence in absences.items() if absence.explains_a_stall and not ending)
         return whole, self._judge(judged, suspects)

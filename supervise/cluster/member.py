@@ -19,6 +19,8 @@ from supervise.model.policy import Policy
 from supervise.model.sample import Sample
 
 POOL = "verdict"
+# Every rank's records list the ranks of its groups, so a journal of them grows with the square of the job.
+MAX_NODES_JOURNALLED_WHOLE = 8
 
 
 class Setting(NamedTuple):

@@ -1,45 +1,26 @@
 """Many samples as one: a node's last few for its digest, and all nodes' for the judge."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain
-from typing import TypeVar
+from typing import Any, get_type_hints
 
 from msgspec.structs import replace
 
 from supervise.judge.life import CPU_FLOOR, DATA_FLOOR
 from supervise.model.gpus import GpuReading
-from supervise.model.sample import Sample, Work
-
-Number = TypeVar("Number", int, float)
+from supervise.model.sample import Merge, Sample, Work
 
 IDLE = Work(0.0, 0.0)
 BUSY = Work(1.0, 0.0)
 
 
 def merge_nodes(samples: Sequence[Sample]) -> Sample:
-    """The whole job, at the first sample's time and attempt."""
-    signals = [sample.user_signal for sample in samples if sample.user_signal is not None]
-    return Sample(
-        time=samples[0].time,
-        attempt=samples[0].attempt,
-        generation=sum(sample.generation for sample in samples),
-        ranks=tuple(chain.from_iterable(sample.ranks for sample in samples)),
-        world_size=_highest(sample.world_size for sample in samples),
-        others=_busiest([sample.others for sample in samples]),
-        gpus=_each_gpu_once(samples),
-        step=_highest(sample.step for sample in samples),
-        advances=sum(sample.advances for sample in samples),
-        output=sum(sample.output for sample in samples),
-        user_signal=sum(signals) if signals else None,
-        collective_timeout=_highest(sample.collective_timeout for sample in samples),
-        shortest_timeout=min(filter(None, (sample.shortest_timeout for sample in samples)), default=None),
-        training=any(sample.training for sample in samples),
-        blind=any(sample.blind for sample in samples),
-        suspended=any(sample.suspended for sample in samples),
-        snoozed=any(sample.snoozed for sample in samples),
-        output_blocked=any(sample.output_blocked for sample in samples),
-        stop_signal=next((sample.stop_signal for sample in samples if sample.stop_signal), None),
-    )
+    """The whole job, by the rule that each field of Sample names."""
+    merged = {}
+    for field, rule in _RULES.items():
+        if rule is not Merge.APART and (values := [v for one in samples if (v := getattr(one, field)) is not None]):
+            merged[field] = _MERGERS[rule](values)
+    return Sample(**merged)
 
 
 def hold_peaks(samples: Sequence[Sample]) -> Sample:
@@ -71,10 +52,6 @@ def as_last_seen(sample: Sample) -> Sample:
     return replace(sample, blind=False, snoozed=False, output_blocked=False)
 
 
-def _highest(values: Iterable[Number | None]) -> Number | None:
-    return max((value for value in values if value is not None), default=None)
-
-
 def _busiest(works: Sequence[Work]) -> Work:
     cpus, rates = [work.cpu for work in works], [work.data for work in works]
     counts, side_counts = max(work.counts for work in works), max(work.side_counts for work in works)
@@ -83,15 +60,27 @@ def _busiest(works: Sequence[Work]) -> Work:
 
 def _life_or_unknown(readings: Sequence[float | None], floor: float) -> float | None:
     """An idle reading must not stand for one that could not be taken."""
-    highest = _highest(readings) or 0.0
+    highest = max(filter(None, readings), default=0.0)
     return None if highest < floor and None in readings else highest
 
 
-def _each_gpu_once(samples: Sequence[Sample]) -> tuple[GpuReading, ...]:
+def _each_gpu_once(nodes: Sequence[Sequence[GpuReading]]) -> tuple[GpuReading, ...]:
     """Supervisors that share a host may all see the same GPUs; the one with ranks on it knows most."""
     gpus: dict[tuple[str, str], GpuReading] = {}
-    for sample in samples:
-        for gpu in sample.gpus:
-            if gpu.ranks or (gpu.host, gpu.uuid) not in gpus:
-                gpus[gpu.host, gpu.uuid] = gpu
+    for gpu in chain.from_iterable(nodes):
+        if gpu.ranks or (gpu.host, gpu.uuid) not in gpus:
+            gpus[gpu.host, gpu.uuid] = gpu
     return tuple(gpus.values())
+
+
+# A field without a rule fails here, at import, and not quietly on a job of several nodes.
+_RULES = {field: hint.__metadata__[0] for field, hint in get_type_hints(Sample, include_extras=True).items()}
+_MERGERS: dict[Merge, Callable[[list[Any]], Any]] = {
+    Merge.FIRST: lambda values: values[0],
+    Merge.SUM: sum,
+    Merge.MAX: max,
+    Merge.MIN: min,
+    Merge.JOIN: lambda values: tuple(chain.from_iterable(values)),
+    Merge.BUSIEST: _busiest,
+    Merge.EACH_GPU: _each_gpu_once,
+}

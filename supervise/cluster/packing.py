@@ -36,10 +36,11 @@ class RecordsTable(Record, frozen=True):
     distinct: tuple[PackedRecords, ...]
     by_rank: dict[int, int]  # from a place in the sample's ranks to one in `distinct`
     parts: tuple[Raw, ...]
+    stacks: "dict[int, PackedSnapshot]" = {}  # by the same places
 
 
 class PackedSample(Record, frozen=True):
-    sample: Sample  # without its looks' records
+    sample: Sample  # without its ranks' records and stacks
     records: Raw = Raw()  # a RecordsTable, left unread until a proof is sought
 
 
@@ -94,20 +95,24 @@ class Packer:
         self._parts: dict[bytes, int] = {}
         self._strides: dict[str, tuple[tuple[int, ...], Strides]] = {}
 
-    def sample(self, sample: Sample) -> PackedSample:
-        ranks, distinct, by_rank = list(sample.ranks), [], {}
+    def sample(self, sample: Sample, with_inputs: bool) -> PackedSample:
+        """`with_inputs`: with what only a replay needs, the stacks and the GPUs' baselines."""
+        if not with_inputs:
+            sample = replace(sample, gpus=tuple(replace(gpu, baseline=None) for gpu in sample.gpus))
+        ranks, distinct, by_rank, stacks = list(sample.ranks), [], {}, {}
         for place, rank in enumerate(ranks):
+            if rank.look and rank.look.stacks and with_inputs:
+                stacks[place] = self._snapshot(rank.look.stacks, rank.pid)
             if rank.look and rank.look.records:
                 unframed = tuple(replace(collective, frames=()) for collective in rank.look.records.collectives)
                 records = self._records(replace(rank.look.records, collectives=unframed))
                 if records not in distinct:
                     distinct.append(records)
                 by_rank[place] = distinct.index(records)
-                ranks[place] = replace(rank, look=replace(rank.look, records=None))
-        if not by_rank:
-            return PackedSample(sample)
-        table = msgspec.json.encode(RecordsTable(tuple(distinct), by_rank, self._take_parts()))
-        return PackedSample(replace(sample, ranks=tuple(ranks)), Raw(table))
+            ranks[place] = replace(rank, look=rank.look and replace(rank.look, records=None, stacks=None))
+        table = RecordsTable(tuple(distinct), by_rank, self._take_parts(), stacks)
+        encoded = Raw(msgspec.json.encode(table)) if by_rank or stacks else Raw()
+        return PackedSample(replace(sample, ranks=tuple(ranks)), encoded)
 
     def capture(self, capture: Capture) -> PackedCapture:
         earlier = self.capture(capture.earlier) if capture.earlier else None
@@ -167,8 +172,10 @@ class Unpacker:
         distinct = dict(enumerate(map(self._records, table.distinct)))
         ranks = list(sample.ranks)
         for place, rank in enumerate(ranks):
-            if rank.look and place in table.by_rank:
-                ranks[place] = replace(rank, look=replace(rank.look, records=distinct.get(table.by_rank[place])))
+            if rank.look:
+                stacks = self._snapshot(table.stacks[place], rank.pid) if place in table.stacks else None
+                look = replace(rank.look, records=distinct.get(table.by_rank.get(place, -1)), stacks=stacks)
+                ranks[place] = replace(rank, look=look)
         return replace(sample, ranks=tuple(ranks))
 
     def capture(self, packed: PackedCapture, age: int = 0) -> Capture:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from supervise.diagnose.activity import Doing, awaited, is_stuck_worker, zero_phase
+from supervise.diagnose.activity import awaited, is_stuck_worker, zero_phase
 from supervise.diagnose.facts import Facts, Member, Wait, is_default, ranks_of
 from supervise.diagnose.finding import Finding
 from supervise.diagnose.first_error import SIGABRT
@@ -14,6 +14,7 @@ from supervise.model.evidence import Kind, Speaker
 from supervise.model.verdict import Cause, Citation, Confidence
 from supervise.parse.operations import POINT_TO_POINT
 from supervise.stacks.frames import function_name, own_frame, place
+from supervise.stacks.table import Doing
 
 CAUSES = {
     Doing.LOADER: Cause.DATA_STALL,

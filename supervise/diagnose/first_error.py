@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from supervise.diagnose.activity import Doing
 from supervise.diagnose.facts import Facts, comes_after, later_by_the_clock, once, ranks_of
 from supervise.diagnose.wording import name, shorten
 from supervise.model.evidence import Clue, Kind, Speaker
 from supervise.stacks.frames import own_frame, place
+from supervise.stacks.table import Doing
 
 SIGTERM, SIGKILL, SIGABRT = 15, 9, 6
 _FATAL_SIGNALS = (4, 5, 7, 8, 11)  # SIGILL, SIGTRAP, SIGBUS, SIGFPE and SIGSEGV, as Linux numbers them

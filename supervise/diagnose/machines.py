@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from supervise.diagnose.activity import WAITS_FOR_PEERS, Doing
+from supervise.diagnose.activity import WAITS_FOR_PEERS
 from supervise.diagnose.crashes import blame, error_of
 from supervise.diagnose.facts import Facts, comes_after
 from supervise.diagnose.finding import Finding
@@ -13,6 +13,7 @@ from supervise.model.durations import format_duration
 from supervise.model.evidence import Kind, Speaker
 from supervise.model.gpus import GpuActivity, GpuReading
 from supervise.model.verdict import Cause, Citation
+from supervise.stacks.table import Doing
 
 _CLEAN_UP_XID = 45  # follows any other error, and any kill
 _PROGRAM_XIDS = (13, 31, 43)  # usually an application's own bad access

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from supervise.diagnose.absence import behind
-from supervise.diagnose.activity import Doing, zero_phase
+from supervise.diagnose.activity import zero_phase
 from supervise.diagnose.crashes import blame, error_of
 from supervise.diagnose.facts import Facts, Member, Wait, ranks_of
 from supervise.diagnose.finding import Finding
@@ -15,6 +15,7 @@ from supervise.model.evidence import Issued, Kind
 from supervise.model.verdict import Cause, Confidence
 from supervise.parse.operations import POINT_TO_POINT
 from supervise.stacks.frames import own_frame, place
+from supervise.stacks.table import Doing
 
 _Part = TypeVar("_Part", Issued, Member)
 _LEAF_MODULES = (

@@ -3,13 +3,14 @@
 import re
 from collections.abc import Iterator
 
-from supervise.diagnose.activity import Doing, is_first_collective
+from supervise.diagnose.activity import is_first_collective
 from supervise.diagnose.crashes import blame, error_of
 from supervise.diagnose.facts import Facts, Wait
 from supervise.diagnose.finding import Finding
 from supervise.diagnose.wording import name, name_collective, ranks, says, sentence, shorten
 from supervise.model.evidence import Clue, Kind, Speaker
 from supervise.model.verdict import Cause
+from supervise.stacks.table import Doing
 
 _COULD_NOT_START = (126, 127, 255)  # exit codes: not executable, not found, ssh's own failure
 _NCCL_LOG = "Rerun with NCCL_DEBUG=INFO and read each rank's first NCCL WARN line."

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from supervise.diagnose.activity import Doing
 from supervise.diagnose.facts import Facts
 from supervise.diagnose.finding import Finding
 from supervise.diagnose.first_error import SIGABRT
@@ -13,6 +12,7 @@ from supervise.model.capture import Trigger
 from supervise.model.evidence import Clue, Kind
 from supervise.model.gpus import GpuActivity
 from supervise.model.verdict import Cause
+from supervise.stacks.table import Doing
 
 _AT_WORK = (Doing.ELSEWHERE, Doing.COMPILING, Doing.SAVING)
 

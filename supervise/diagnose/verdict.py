@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from supervise.diagnose.activity import Activity, Doing
+from supervise.diagnose.activity import Activity
 from supervise.diagnose.facts import Facts, Member
 from supervise.diagnose.finding import Finding
 from supervise.diagnose.first_error import second_problems
@@ -15,6 +15,7 @@ from supervise.model.evidence import Evidence, Speaker
 from supervise.model.verdict import Cause, Citation, StackGroup, Verdict
 from supervise.parse.pyspy import format_frame
 from supervise.stacks.frames import function_name
+from supervise.stacks.table import Doing
 
 MOST_CITATIONS = 8  # the report must fit one screen
 MOST_STACK_GROUPS = 64  # keeps the verdict small when thousands of ranks stand in different places

@@ -4,13 +4,11 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
+from supervise.judge.classify import classify_gpu, is_idle, moves_memory
 from supervise.model.devices import Device, Health, Usage
-from supervise.model.gpus import GpuActivity
+from supervise.model.gpus import GpuActivity, PowerBaseline
 from supervise.model.record import Record
 
-IDLE_PERCENT = 2
-SATURATED_PERCENT = 90
-QUIET_MEMORY_PERCENT = 1
 # A job needs longer than this to import torch and reach a GPU, so what is there by then is somebody else's.
 BEFORE_THE_JOB_SECONDS = 2.0
 MEMORY_SLACK = 256 << 20  # less than one CUDA context
@@ -26,6 +24,7 @@ class GpuHistory(Record, frozen=True):
     own_pids: frozenset[int] = frozenset()  # the job's, as far as NVML's pids are ours
     rank_memory: dict[int, int] = {}  # the most that each rank was seen to hold here
     activity: GpuActivity = GpuActivity.UNKNOWN
+    baseline: PowerBaseline | None = None  # of the last reading
     been_busy: bool = False
     memory_rose: bool = False
     idle_watts: float | None = None
@@ -46,7 +45,10 @@ def begin_history(usage: Usage, launched: float) -> GpuHistory:
 
 def extend_history(history: GpuHistory, device: Device, usage: Usage, own: Mapping[int, int | None]) -> GpuHistory:
     """`own` maps the pids of the job that could be on this GPU to their ranks."""
-    activity = classify(usage, history, device.watts_limit)
+    shared = bool(history.strangers & usage.processes.keys()) and not is_idle(history.first)
+    idle_watts, working_watts = (watts and round(watts) for watts in (history.idle_watts, history.working_watts))
+    baseline = PowerBaseline(device.watts_limit, idle_watts, working_watts, shared)
+    activity = classify_gpu(usage, baseline)
     ours = own.keys() & usage.processes.keys() - history.strangers
     rank_memory = dict(history.rank_memory)
     for pid in ours:
@@ -64,49 +66,13 @@ def extend_history(history: GpuHistory, device: Device, usage: Usage, own: Mappi
         own_pids=history.own_pids | ours,
         rank_memory=rank_memory,
         activity=activity,
+        baseline=baseline,
         been_busy=history.been_busy or busy,
         memory_rose=history.memory_rose or grown > MEMORY_SLACK,
         idle_watts=_blend(history.idle_watts, usage.watts if activity is GpuActivity.IDLE else None),
-        working_watts=_blend(history.working_watts, usage.watts if working and _moves_memory(usage) else None),
+        working_watts=_blend(history.working_watts, usage.watts if working and moves_memory(usage) else None),
         worked=history.worked + (min(usage.time - history.last.time, LONGEST_INTERVAL) if working else 0),
     )
-
-
-def classify(usage: Usage, history: GpuHistory, watts_limit: float | None) -> GpuActivity:
-    """Utilisation says only that a kernel ran. One that waits for its peers moves no memory and draws little."""
-    if usage.utilisation is None:
-        return GpuActivity.UNKNOWN
-    if _is_idle(usage):
-        return GpuActivity.IDLE
-    if history.strangers & usage.processes.keys() and not _is_idle(history.first):
-        return GpuActivity.UNKNOWN  # somebody else computes on this GPU too
-    if usage.utilisation < SATURATED_PERCENT or _moves_memory(usage):
-        return GpuActivity.WORKING
-    ceiling = _spinning_ceiling(history, watts_limit)
-    if usage.watts is None or ceiling is None:
-        return GpuActivity.UNKNOWN
-    if usage.watts > ceiling:
-        return GpuActivity.WORKING
-    # An SVD or a graph of small kernels draws as little, but leaves gaps between its kernels.
-    return GpuActivity.SPINNING if usage.utilisation >= 100 else GpuActivity.UNKNOWN
-
-
-def _spinning_ceiling(history: GpuHistory, watts_limit: float | None) -> float | None:
-    """Nearer to this job's idle draw than to its working draw; the power limit stands in until those are seen."""
-    working = history.working_watts or watts_limit
-    if not working:
-        return None
-    idle = history.idle_watts or 0.1 * (watts_limit or working)
-    # A light job works barely above the draw of a spinning kernel, and must not lower the ceiling below that.
-    return max(idle + 0.4 * (working - idle), 0.3 * (watts_limit or 0))
-
-
-def _is_idle(usage: Usage) -> bool:
-    return (usage.utilisation or 0) <= IDLE_PERCENT and not _moves_memory(usage)
-
-
-def _moves_memory(usage: Usage) -> bool:
-    return (usage.memory_utilisation or 0) > QUIET_MEMORY_PERCENT
 
 
 def _blend(average: float | None, value: float | None) -> float | None:

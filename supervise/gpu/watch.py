@@ -149,6 +149,7 @@ class GpuWatch:
             faults=tuple(weigh_fault(fault, claim.sure, worked, seen) for fault in faults),
             host=self._host,
             bus_id=device.bus_id,
+            baseline=current.baseline if current else None,
         )
 
 

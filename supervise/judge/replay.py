@@ -1,10 +1,11 @@
-"""Runs the judge over recorded samples, and follows each stall to its real end to see whether a stop was right."""
+"""Classifies and judges recorded samples, and follows each stall to its end to see whether a stop was right."""
 
 from collections.abc import Iterable, Mapping
 
 import msgspec
 from msgspec.structs import replace
 
+from supervise.judge.classify import classify
 from supervise.judge.stall import Watch, judge
 from supervise.model.decision import Action, Decision, EndKind
 from supervise.model.policy import Policy
@@ -67,7 +68,7 @@ def replay(samples: Iterable[tuple[float, Sample, Policy]], endings: Mapping[int
         if sample.ending or sample.dump_requested:
             sample = replace(sample, ending=None, dump_requested=False)
         generation = watch.generation
-        watch, decision = judge(watch, sample, policy)
+        watch, decision = judge(watch, classify(sample), policy)
         if stall and not decision.stalled_for:
             if sample.attempt != stall.attempt or (sample.ranks and all(rank.gone for rank in sample.ranks)):
                 _close(result, stall, ending_of(stall))

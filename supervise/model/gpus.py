@@ -18,7 +18,18 @@ class GpuFault(Record, frozen=True):
     hardware: bool  # False for what an application can cause, and for what is only worth knowing
 
 
+class PowerBaseline(Record, frozen=True):
+    """What a reading is held against, to tell a spinning kernel from work."""
+
+    watts_limit: float | None = None
+    idle_watts: float | None = None  # as seen in this attempt
+    working_watts: float | None = None
+    shared: bool = False  # another job computes on this GPU too
+
+
 class GpuReading(Record, frozen=True):
+    """One of the job's GPUs at one tick."""
+
     uuid: str
     index: int
     activity: GpuActivity = GpuActivity.UNKNOWN
@@ -31,6 +42,7 @@ class GpuReading(Record, frozen=True):
     faults: tuple[GpuFault, ...] = ()
     host: str = ""
     bus_id: str = ""  # as the kernel's Xid lines spell it: "0000:dc:00"
+    baseline: PowerBaseline | None = None  # without it `activity` stands as it is
 
 
 class GpuView(Record, frozen=True):

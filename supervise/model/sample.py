@@ -1,9 +1,13 @@
 """One tick's view of a job: all that the judge ever sees. None is a reading that could not be taken."""
 
+from enum import Enum, auto
+from typing import Annotated
+
 from supervise.model.collectives import Records
 from supervise.model.decision import Ending
 from supervise.model.gpus import GpuReading
 from supervise.model.record import Record
+from supervise.model.stacks import Snapshot
 
 
 class Work(Record, frozen=True):
@@ -16,20 +20,25 @@ class Work(Record, frozen=True):
 
 
 class Look(Record, frozen=True):
-    """What a rank's stacks and records showed. Taken only while the job stalls, and dropped when it moves."""
+    """Whether a stalled rank waits for its peers, and what that was decided from. Dropped when the job moves."""
 
-    waiting: bool  # for its peers
+    # Decided by `judge.classify`.
+    waiting: bool
     in_collective: bool = False  # blocked in a collective call: not point-to-point, not a rendezvous
     in_debugger: bool = False
-    still_for: float = 0.0  # seconds between the first and the last look that found it in this place
-    records: Records | None = None  # the unfinished collectives, and the newest of each group
-    records_still_for: float = 0.0
     blocked: bool = False  # its stack shows that it cannot go on by itself
     free_thread: bool = False  # another of its threads could still issue a collective
     awaits_threads: bool = False  # its main thread has handed work to others
     open_collectives: tuple[tuple[str, int], ...] = ()  # each group's oldest, with the group's size
     timeout: float | None = None  # of the call that it waits in
-    timeout_in: float | None = None  # at the most, as of the last look
+    timeout_in: float | None = None  # at the most, as of the last stacks
+    # Observed. Without `stacks` the decisions above stand as they are.
+    stacks: Snapshot | None = None
+    still_for: float = 0.0  # seconds between the first and the last stacks that showed it in this place
+    records: Records | None = None  # the unfinished collectives, and the newest of each group
+    records_still_for: float = 0.0
+    call_timeout: float | None = None  # as the probe read it from the call's arguments
+    child_in_debugger: bool = False
 
 
 class RankSample(Record, frozen=True):
@@ -55,29 +64,44 @@ class StopSignal(Record, frozen=True):
     patience: float  # seconds without a sign of life after which the job is stopped
 
 
+class Merge(Enum):
+    """How a field of the whole job's sample follows from the nodes'. Values of None are left out."""
+
+    FIRST = auto()  # that of the lowest node
+    SUM = auto()
+    MAX = auto()
+    MIN = auto()
+    JOIN = auto()
+    BUSIEST = auto()
+    EACH_GPU = auto()
+    APART = auto()  # it travels by itself, and node 0 fills it in
+
+
 class Sample(Record, frozen=True):
-    time: float  # monotonic seconds on the node that took it
-    attempt: int = 0
-    generation: int = 0  # rises when the launcher restarts its ranks
-    ranks: tuple[RankSample, ...] = ()
-    world_size: int | None = None
-    others: Work = Work()  # launchers, wrappers, daemons
-    gpus: tuple[GpuReading, ...] = ()
-    step: int | None = None  # the training step, for people
+    """One node at one tick, or on node 0 the whole job. Each field says how it is merged across nodes."""
+
+    time: Annotated[float, Merge.FIRST]  # monotonic seconds on the node that took it
+    attempt: Annotated[int, Merge.FIRST] = 0
+    generation: Annotated[int, Merge.SUM] = 0  # rises when the launcher restarts its ranks
+    ranks: Annotated[tuple[RankSample, ...], Merge.JOIN] = ()
+    world_size: Annotated[int | None, Merge.MAX] = None
+    others: Annotated[Work, Merge.BUSIEST] = Work()  # launchers, wrappers, daemons
+    gpus: Annotated[tuple[GpuReading, ...], Merge.EACH_GPU] = ()
+    step: Annotated[int | None, Merge.MAX] = None  # the training step, for people
     # Each of the next three changes when the job moves; its value means nothing.
-    advances: int = 0  # of step counters and progress bars
-    output: int = 0  # new lines, other than keep-alives and redraws
-    user_signal: int | None = None  # None unless the user gave a signal of their own
-    collective_timeout: float | None = None  # the longest of the job's own, in seconds
-    shortest_timeout: float | None = None
-    blind: bool = False  # part of the job could not be seen: this interval counts towards no hang
-    suspended: bool = False
-    snoozed: bool = False
-    dump_requested: bool = False
-    ending: Ending | None = None  # this node's own reason to end the attempt
-    training: bool = False  # a training loop's counter has risen, though it may give no step
-    output_blocked: bool = False  # the job waits for the reader of its output
-    stop_signal: StopSignal | None = None
+    advances: Annotated[int, Merge.SUM] = 0  # of step counters and progress bars
+    output: Annotated[int, Merge.SUM] = 0  # new lines, other than keep-alives and redraws
+    user_signal: Annotated[int | None, Merge.SUM] = None  # None unless the user gave a signal of their own
+    collective_timeout: Annotated[float | None, Merge.MAX] = None  # the longest of the job's own, in seconds
+    shortest_timeout: Annotated[float | None, Merge.MIN] = None
+    blind: Annotated[bool, Merge.MAX] = False  # part of the job was not seen: this interval counts towards no hang
+    suspended: Annotated[bool, Merge.MAX] = False
+    snoozed: Annotated[bool, Merge.MAX] = False
+    dump_requested: Annotated[bool, Merge.APART] = False
+    ending: Annotated[Ending | None, Merge.APART] = None  # this node's own reason to end the attempt
+    training: Annotated[bool, Merge.MAX] = False  # a training loop's counter has risen, though it may give no step
+    output_blocked: Annotated[bool, Merge.MAX] = False  # the job waits for the reader of its output
+    stop_signal: Annotated[StopSignal | None, Merge.FIRST] = None
 
 
 class Sighting(Record, frozen=True):

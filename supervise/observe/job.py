@@ -20,7 +20,7 @@ from supervise.observe.probes import Probes, Status
 from supervise.observe.process_table import Roster
 from supervise.observe.roles import stated_world_size
 from supervise.observe.work import IDLE, Effort, WorkMeter, busiest
-from supervise.stacks.waiting import DRIVER_WAIT_CHANNEL
+from supervise.stacks.table import DRIVER_CHANNEL
 from supervise.system.procfs import is_writing_output, read_stat, wait_channel
 from supervise.system.tree import job_tree
 
@@ -172,7 +172,7 @@ class Observer:
             ),
             children=replace(busiest(work.get(number, ())), counts=counts[number, Printer.OTHER_PROCESS]),
             leaving=status.final,
-            in_driver=state == "D" and bool(DRIVER_WAIT_CHANNEL.search(wait_channel(rank.pid))),
+            in_driver=state == "D" and bool(DRIVER_CHANNEL.search(wait_channel(rank.pid))),
         )
 
     def _follow_bystanders(self) -> int:

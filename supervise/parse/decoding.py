@@ -1,7 +1,9 @@
-"""Bytes as people save them, to blocks of UTF-8 that end with a line."""
+"""Bytes as people save them, to text or to blocks of UTF-8 that end with a line."""
 
 import codecs
+import json
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 BLOCK = 128 * 1024
 LONGEST_LINE = 32 * 1024 * 1024
@@ -10,6 +12,22 @@ _CONTROL = bytes(set(range(1, 32)) - set(b"\b\t\n\v\f\r\x1b\a"))
 
 class NotText(Exception):
     """Why the rest of a source is not worth reading."""
+
+
+def decode(data: bytes) -> str:
+    """UTF-8, -16 or -32. A byte that is none of these is read as Windows wrote it."""
+    return data.decode(_encoding(data), "cp1252")
+
+
+def _encoding(start: bytes) -> str:
+    return json.detect_encoding(start if any(start[:4]) else b"")  # zeros are the hole of a truncated file
+
+
+def _as_cp1252(error: Any) -> tuple[str, int]:
+    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
+
+
+codecs.register_error("cp1252", _as_cp1252)
 
 
 def blocks(chunks: Iterable[bytes]) -> Iterator[bytes]:
@@ -41,7 +59,7 @@ def _even(chunks: Iterable[bytes]) -> Iterator[bytes]:
 
 def _as_utf8(chunks: Iterator[bytes]) -> Iterator[bytes]:
     first = next(chunks, b"")
-    if encoding := _wide_encoding(first):
+    if not (encoding := _encoding(first)).startswith("utf-8"):
         decoder = codecs.getincrementaldecoder(encoding)("replace")
         first = decoder.decode(first).encode()
         chunks = (decoder.decode(chunk).encode() for chunk in chunks)
@@ -56,15 +74,3 @@ def _as_utf8(chunks: Iterator[bytes]) -> Iterator[bytes]:
         if zeros > LONGEST_LINE:
             raise NotText("it is binary")
         yield kept
-
-
-def _wide_encoding(start: bytes) -> str | None:
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    even, odd = start[:2048:2], start[1:2048:2]
-    for encoding, zeros, letters in (("utf-16-le", odd, even), ("utf-16-be", even, odd)):
-        if zeros.count(0) > 0.6 * len(zeros) and letters.count(0) < 0.1 * len(letters):
-            return encoding
-    return None

@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 
 from supervise.model.record import Record
+from supervise.probe.launchers import LAUNCHERS
 
 REPORT_SUFFIX = ".nsys-rep"
 SHORT_NAMES = {"o": "output", "f": "force-overwrite", "t": "trace", "s": "sample"}
@@ -20,7 +21,6 @@ RISKY = {
     "cuda-trace-all-apis": "can slow it greatly",
 }
 NEEDS_CUDABACKTRACE = "python-backtrace"
-LAUNCHERS = {"torchrun", "torch.distributed.run", "accelerate", "deepspeed", "srun", "mpirun", "mpiexec"}
 
 
 class Flag(Record, frozen=True):
@@ -77,7 +77,8 @@ def warn_about(command: Sequence[str]) -> Iterator[str]:
         reasons = "; ".join(f"--{name} {RISKY[name]}" for name in risky)
         yield f"By nsys's own help, {reasons}. If the job fails or crawls, drop them in that order. Safer: {safer}"
     output = output_pattern(words)
-    if any(os.path.basename(word) in LAUNCHERS for word in words[:at]) and not re.search(r"%[qpn]|\$", output):
+    in_each_rank = any(LAUNCHERS.get(os.path.basename(word), "wrapper") != "wrapper" for word in words[:at])
+    if in_each_rank and not re.search(r"%[qpn]|\$", output):
         yield f"Every rank's nsys writes to {output}, so one report at most survives. Add %q{{RANK}} or %p to the name."
 
 

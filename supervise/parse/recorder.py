@@ -1,13 +1,12 @@
 """Flight Recorder dumps of NCCL and gloo, as JSON or as a pickle that is never executed."""
 
-import pickletools
 import re
-from typing import Any
 
 import msgspec
 
 from supervise.model.collectives import Collective, Records
 from supervise.model.stacks import Frame
+from supervise.parse.pickles import outline
 
 _POINT_TO_POINT = ("send", "recv")
 
@@ -47,13 +46,13 @@ class _Dump(msgspec.Struct):
 def read_records(data: bytes) -> Records:
     try:
         if data.startswith(b"\x80"):
-            plain = _read_plain_pickle(data)
+            plain = outline(data, plain=True).value
             if isinstance(plain, list) and plain:  # torch 2.2 wrote the entries alone
                 plain = {"version": "", "entries": plain}
             dump = msgspec.convert(plain, _Dump, strict=False)
         else:
             dump = msgspec.json.decode(data, type=_Dump, strict=False)
-    except (msgspec.MsgspecError, RecursionError) as error:
+    except (msgspec.MsgspecError, RecursionError, ValueError) as error:
         raise ValueError(f"not a Flight Recorder dump: {error}") from None
     members = {name: ranks for name, group in dump.pg_config.items() if name and (ranks := _members(group))}
     collectives = [_collective(entry) for entry in dump.entries]
@@ -104,66 +103,3 @@ def _in_batch(part: Collective, closing: Collective) -> bool:
     if not same_place or part.finished or part.operation.endswith("coalesced"):
         return False
     return part.point_to_point or (part.sequence == closing.sequence and not closing.point_to_point)
-
-
-_CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
-_LITERALS = {"BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "BINUNICODE", "SHORT_BINUNICODE"}
-
-
-def _read_plain_pickle(data: bytes) -> Any:
-    """Build lists, dicts, tuples and literals from the opcodes. Anything that names or calls code is refused."""
-    stack: list[Any] = []
-    marks: list[int] = []
-    memo: dict[Any, Any] = {}
-
-    def take(count: int | None = None) -> list[Any]:
-        start = marks.pop() if count is None else len(stack) - count
-        items = stack[start:]
-        del stack[start:]
-        return items
-
-    try:
-        for opcode, argument, _ in pickletools.genops(data):
-            name = opcode.name
-            if name in ("BINGET", "LONG_BINGET"):
-                # A container used twice could unfold to any size; torch repeats only strings and frames.
-                if not _is_flat(memo[argument]):
-                    raise ValueError("it nests shared containers")
-                stack.append(memo[argument])
-            elif name in _LITERALS:
-                stack.append(argument)
-            elif name in ("BINPUT", "LONG_BINPUT", "MEMOIZE"):
-                memo[len(memo) if argument is None else argument] = stack[-1]
-            elif name in _CONSTANTS:
-                stack.append(_CONSTANTS[name])
-            elif name in ("EMPTY_LIST", "EMPTY_DICT"):
-                stack.append([] if name == "EMPTY_LIST" else {})
-            elif name == "MARK":
-                marks.append(len(stack))
-            elif name in ("TUPLE", "TUPLE1", "TUPLE2", "TUPLE3"):
-                items = take(int(name[5:]) if name[5:] else None)
-                stack.append(tuple(items))
-            elif name in ("APPEND", "APPENDS"):
-                items = take(1 if name == "APPEND" else None)
-                stack[-1].extend(items)
-            elif name in ("SETITEM", "SETITEMS"):
-                items = take(2 if name == "SETITEM" else None)
-                stack[-1].update(zip(map(_key, items[::2]), items[1::2], strict=True))
-            elif name not in ("PROTO", "FRAME", "STOP"):
-                raise ValueError(f"it holds more than plain data ({name})")
-        return stack.pop()
-    except (ValueError, LookupError, AttributeError, TypeError, OverflowError, MemoryError) as error:
-        raise ValueError(f"not a Flight Recorder dump: {error}") from None
-
-
-def _key(item: Any) -> str:
-    if not isinstance(item, str | int):
-        raise ValueError("a key is not text")
-    return str(item)
-
-
-def _is_flat(item: Any) -> bool:
-    if not isinstance(item, list | tuple | dict):
-        return True
-    parts = item.values() if isinstance(item, dict) else item
-    return len(item) <= 64 and not any(isinstance(part, list | tuple | dict) for part in parts)

@@ -9,6 +9,7 @@ from functools import lru_cache
 from typing import Any
 
 from supervise.model.evidence import Speaker
+from supervise.parse.decoding import decode
 from supervise.parse.prefixes import NOBODY, Prefix, read_prefix
 
 Numbered = tuple[int, str]
@@ -50,7 +51,7 @@ _PLAIN_START = re.compile(
 
 
 def repaired_lines(first: int, data: bytes) -> Iterable[Numbered]:
-    text = _decode(data).replace("\r\n", "\n")
+    text = decode(data).replace("\r\n", "\n")
     lines: Iterable[Numbered] = enumerate(text.split("\n"), first)
     if width := _wrap_width(text):
         lines = _unwrap(list(lines), width)
@@ -63,14 +64,6 @@ def repaired_lines(first: int, data: bytes) -> Iterable[Numbered]:
     if "\r" in text or "\\" in text or '{"' in text:
         return ((number, part) for number, line in lines for part in _unfold(line))
     return lines
-
-
-def _decode(data: bytes) -> str:
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        text = data.decode(errors="replace")
-        return data.decode("cp1252", "replace") if text.replace("\ufffd", "").isascii() else text
 
 
 def _clean(text: str) -> str:

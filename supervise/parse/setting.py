@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from supervise.model.evidence import Kind, Observation, Speaker
 from supervise.model.gpus import GpuActivity, GpuReading
 from supervise.parse.lines import NUMBER, Build, Line, Message
+from supervise.probe.launchers import CONFIGURED_FAMILIES, LAUNCHERS
 
-_LAUNCHERS = r"torchrun|torch\.distributed\.(?:run|launch)\b|accelerate launch|deepspeed |tune run"
+_LAUNCHERS = "|".join(f"{name} " for name, kind in LAUNCHERS.items() if kind in CONFIGURED_FAMILIES) + "|tune run"
 _PARALLEL = re.compile(r"(?i)(?:parallel|tensor|pipeline|local|expert|group|[tdpe]p)[ _-]?$")
 
 

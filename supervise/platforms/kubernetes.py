@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from supervise import log
 from supervise.errors import SuperviseError
 from supervise.model.decision import EndKind
 from supervise.model.durations import parse_duration

@@ -8,21 +8,13 @@ from typing import NamedTuple
 
 from supervise import log
 from supervise.errors import SuperviseError
+from supervise.parse.decoding import decode
 from supervise.platforms.placement import TORCH_PORT, Hint, whole_number
+from supervise.probe.launchers import CONFIGURED_FAMILIES, LAUNCHERS
 from supervise.system.deadline import call_within
 
 MAX_FILE_BYTES = 1 << 20
 
-_PROGRAMS = {
-    "torchrun": "torchrun",
-    "torch.distributed.run": "torchrun",
-    "torch.distributed.launch": "torchrun",
-    "accelerate": "accelerate",
-    "accelerate-launch": "accelerate",
-    "accelerate.commands.launch": "accelerate",
-    "deepspeed": "deepspeed",
-    "srun": "srun",
-}
 _SHELLS = ("sh", "bash", "dash", "zsh")
 _SCRIPT_ENDINGS = (".py", ".sh")
 # Followed by a module or a program that no file ending gives away.
@@ -40,7 +32,7 @@ def find_launcher(command: Sequence[str], environ: Mapping[str, str]) -> Launche
     for index, word in enumerate(words):
         if word.endswith(_SCRIPT_ENDINGS):
             break
-        if name := _PROGRAMS.get(os.path.basename(word)):
+        if (name := LAUNCHERS.get(os.path.basename(word), "")) in (*CONFIGURED_FAMILIES, "srun"):
             rest = words[index + 1 :]
             settings = _read_options(rest[1:] if rest[:1] == ["launch"] else rest)
             if name == "torchrun":
@@ -177,8 +169,8 @@ def _read_text(path: str) -> str:
     def read() -> str:
         if not os.path.isfile(name := os.path.expanduser(path)):  # reading a pipe would take it from the launcher
             return ""
-        with open(name, encoding="utf-8-sig", errors="replace") as file:
-            return file.read(MAX_FILE_BYTES)
+        with open(name, "rb") as file:
+            return decode(file.read(MAX_FILE_BYTES))
 
     try:
         return call_within(5, read)

@@ -8,14 +8,20 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
-LAUNCHERS = frozenset(
-    (
-        "torchrun", "torch.distributed.run", "torch.distributed.launch",
-        "accelerate", "accelerate-launch", "accelerate.commands.launch", "accelerate.commands.accelerate_cli",
-        "deepspeed", "ds", "deepspeed.launcher.launch", "deepspeed.launcher.runner",
-        "fabric", "ft_launcher", "horovodrun", "torchx", "mpirun", "mpiexec", "srun", "conda", "poetry", "pipenv",
-    )
-)  # fmt: skip
+# The one list of launchers: each program or module, with its family. A wrapper runs one command and starts no ranks.
+LAUNCHERS = {
+    name: family
+    for family, names in {
+        "torchrun": "torchrun torch.distributed.run torch.distributed.launch",
+        "accelerate": "accelerate accelerate-launch accelerate.commands.launch accelerate.commands.accelerate_cli",
+        "deepspeed": "deepspeed deepspeed.launcher.runner",
+        "srun": "srun",
+        "other": "ds deepspeed.launcher.launch fabric ft_launcher horovodrun torchx mpirun mpiexec",
+        "wrapper": "conda poetry pipenv",
+    }.items()
+    for name in names.split()
+}
+CONFIGURED_FAMILIES = ("torchrun", "accelerate", "deepspeed")  # a node's launchers, whose options we can read
 
 
 def program_of(command: Sequence[str]) -> str:

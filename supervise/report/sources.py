@@ -21,7 +21,7 @@ from supervise.model.capture import Capture
 from supervise.model.evidence import Speaker, Stacks
 from supervise.model.verdict import Citation, Verdict
 from supervise.parse import pyspy
-from supervise.parse.decoding import BLOCK
+from supervise.parse.decoding import BLOCK, decode
 from supervise.parse.logs import Reading, read_log
 from supervise.parse.masking import mask_record
 from supervise.parse.prefixes import NOBODY
@@ -129,9 +129,7 @@ class Sources:
         if reading.last_line or not quiet:
             self.readings.append(reading)
         if shown:
-            self.texts[name] = shown.decode(
-                "utf-16" if bytes(shown[:2]) in (b"\xff\xfe", b"\xfe\xff") else "utf-8", "replace"
-            )
+            self.texts[name] = decode(bytes(shown))
 
     def _read_dump(self, chunks: Iterator[bytes], name: str, quiet: bool) -> None:
         data = b"".join(itertools.islice(chunks, LARGEST_DUMP // BLOCK))

@@ -19,7 +19,7 @@ from supervise.model.sample import Sample
 from supervise.model.status import Point
 from supervise.model.topology import Topology
 from supervise.model.verdict import Verdict
-from supervise.parse.masking import mask, masked_json, printable
+from supervise.parse.masking import mask, printable
 from supervise.rundir import files, layout, lock
 from supervise.rundir.events import event_line
 from supervise.rundir.journal import Batch
@@ -86,7 +86,7 @@ class RunDirectory:
             return
         self._journalled = sample
         self._batch = self._batch or Batch(self._policy, sample)
-        self._batch.add(masked_json(sample))
+        self._batch.add(sample)
         self._plot(sample)
         if self._batch.full or sample.ending:
             self._end_batch()

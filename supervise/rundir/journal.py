@@ -6,11 +6,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from supervise import log
 from supervise.model.policy import Policy
-from supervise.model.sample import Sample
+from supervise.model.sample import RankSample, Sample
+from supervise.model.stacks import Snapshot
 from supervise.model.status import JournalHeader
+from supervise.parse.masking import masked_json
 from supervise.rundir import layout
 
 MEMBER_SAMPLES = 30
@@ -25,11 +28,20 @@ class Batch:
 
     def __init__(self, policy: Policy, first: Sample) -> None:
         self._lines = [msgspec.json.encode(JournalHeader(layout.SCHEMA, policy, time.time() - first.time))]
+        self._stacks: dict[int, Snapshot] = {}
         self.size = 0
 
-    def add(self, line: bytes) -> None:
-        self._lines.append(line)
-        self.size += len(line)
+    def add(self, sample: Sample) -> None:
+        """A rank's stacks are written as () while they stay the same, which in a hang is for hours."""
+        ranks = []
+        for rank in sample.ranks:
+            if rank.look and (stacks := rank.look.stacks):
+                if self._stacks.get(rank.rank) == stacks:
+                    rank = replace(rank, look=replace(rank.look, stacks=()))
+                self._stacks[rank.rank] = stacks
+            ranks.append(rank)
+        self._lines.append(masked_json(replace(sample, ranks=tuple(ranks))))
+        self.size += len(self._lines[-1])
 
     @property
     def full(self) -> bool:
@@ -54,7 +66,19 @@ def read_journal(root: Path) -> Iterator[tuple[JournalHeader, Sample]]:
                 log.note_error()
                 continue
             if header.schema <= layout.SCHEMA:
-                yield from ((header, sample) for sample in samples)
+                yield from ((header, sample) for sample in _with_stacks(samples))
+
+
+def _with_stacks(samples: list[Sample]) -> Iterator[Sample]:
+    last: dict[int, Snapshot] = {}
+
+    def filled(rank: RankSample) -> RankSample:
+        if not rank.look or rank.look.stacks is None:
+            return rank
+        last[rank.rank] = rank.look.stacks or last.get(rank.rank, ())
+        return replace(rank, look=replace(rank.look, stacks=last[rank.rank]))
+
+    return (replace(sample, ranks=tuple(map(filled, sample.ranks))) for sample in samples)
 
 
 def read_members(data: bytes) -> Iterator[bytes]:

@@ -1,6 +1,5 @@
 """Finds and reads a run directory, however much of it there is."""
 
-import codecs
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +10,7 @@ import msgspec
 from supervise import log
 from supervise.errors import SuperviseError
 from supervise.model.run import Run
+from supervise.parse.decoding import decode
 from supervise.rundir import layout
 from supervise.rundir.lock import is_held
 
@@ -79,7 +79,7 @@ def read_lines(path: Path, kind: Any) -> Iterator[Any]:
 def read_bytes(path: Path) -> bytes:
     with log.suppress(OSError):
         if path.is_file():
-            return path.read_bytes().removeprefix(codecs.BOM_UTF8)
+            return decode(path.read_bytes()).encode()
     return b""
 
 

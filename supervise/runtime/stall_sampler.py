@@ -5,6 +5,7 @@ import time
 from msgspec.structs import replace
 
 from supervise.judge import wait_state
+from supervise.judge.classify import classify
 from supervise.judge.clocks import dump_limit, shortest_timeout
 from supervise.judge.progress import Progress, follow_progress
 from supervise.model.capture import Role
@@ -12,7 +13,7 @@ from supervise.model.policy import Policy
 from supervise.model.sample import RankSample, Sample
 from supervise.model.stacks import Snapshot
 from supervise.observe.job import Observer
-from supervise.stacks.waiting import in_debugger, is_telemetry
+from supervise.stacks.waiting import is_telemetry, read_state
 
 _STACKS_BUDGET, _RECORDS_BUDGET = 3.0, 0.7
 
@@ -54,7 +55,7 @@ class Lookout:
         ):
             self._due = sample.time + wait_state.next_look_after(self._policy, stalled) - 0.1
             self._look(sample.time)
-        return replace(sample, ranks=tuple(self._with_look(rank, sample) for rank in sample.ranks))
+        return classify(replace(sample, ranks=tuple(map(self._with_look, sample.ranks))))
 
     def _look(self, now: float) -> None:
         from supervise.capture.processes import read_stacks  # not needed until a stall
@@ -74,16 +75,14 @@ class Lookout:
             self._children_due = now + shortest_timeout(self._policy) / 3
             children = [p for p in roster.processes if p.role is Role.WORKER and roster.is_python(p)]
             below = read_stacks(children, _STACKS_BUDGET, None)
-            self._debugged = {child.rank for child in children if in_debugger(below[child.pid].snapshot)}
+            self._debugged = {child.rank for child in children if read_state(below[child.pid].snapshot).in_debugger}
         for pid, answer in probes.waits(self.still, _RECORDS_BUDGET, wait_state.summarise).items():
             sight = self.sights[pid] = replace(self.sights[pid], call_timeout=answer.call_timeout)
             # Where two jobs share rank numbers, their records must not be compared.
             if answer.records and not roster.cast.ambiguous:
                 self.sights[pid] = wait_state.add_records(sight, answer.records, now)
 
-    def _with_look(self, rank: RankSample, sample: Sample) -> RankSample:
+    def _with_look(self, rank: RankSample) -> RankSample:
         if rank.gone or rank.pid not in self.sights:
             return rank
-        has_peers = bool(rank.joined) and (sample.world_size or len(sample.ranks)) > 1
-        look = wait_state.conclude(self.sights[rank.pid], wait_state.gpu_activity(rank.rank, sample), has_peers)
-        return replace(rank, look=replace(look, in_debugger=look.in_debugger or rank.rank in self._debugged))
+        return replace(rank, look=wait_state.observed(self.sights[rank.pid], rank.rank in self._debugged))

@@ -28,7 +28,7 @@ def watch(options: Options, command: Sequence[str], connection: socket.socket, g
     job = Job(link, guardian, address)
     learn_secrets(os.environ, [*command, f"--notify={options.notify or ''}"])
     log.console = lambda text: link.say(printable(mask(text)))
-    log.debug("options", python=sys.version, options=masked_json(replace(options, notify=None)).decode())
+    log.debug("options", python=sys.version, options=masked_json(replace(options, notify=None, on_event=None)).decode())
     exit_code = None
     with contextlib.ExitStack() as closing:
         try:

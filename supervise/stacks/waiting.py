@@ -1,62 +1,62 @@
 """What a rank's Python stacks say about waiting. Cautious: a waiting rank's CPU is no sign of life."""
 
-import re
+from functools import lru_cache
+from typing import NamedTuple
 
-from supervise.model.stacks import Frame, Snapshot, Thread
-
-_POINT_TO_POINT = re.compile(
-    r"(i?send|i?recv|batch_isend_irecv|(send|recv)_object_list|monitored_barrier|_wait_batch_p2p)$"
-)
-_COLLECTIVE = re.compile(
-    r"_?(all_?reduce|all_?gather|all_to_all|reduce|broadcast|gather|scatter|barrier|wait_tensor"
-    r"|sync_params|sync_module_states|verify_param_shape|distributed_broadcast)"
-)
-_RENDEZVOUS = re.compile(
-    r"(init_process_group|new_group|_new_group_with_tag|_new_process_group_helper|split_group|_create_c10d_store"
-    r"|_store_based_barrier|_\w+_rendezvous_handler|destroy_process_group)$"
-)
-_DISTRIBUTED_FILE = re.compile(
-    r"torch/distributed/(distributed_c10d|rendezvous|utils|_functional_collectives|pipelining/schedules)\.py$"
-    r"|torch/nn/parallel/distributed\.py$"
-)
-_DEVICE_FILES = ("torch/cuda/__init__.py", "torch/cuda/streams.py", "torch/accelerator/__init__.py")
-_DEBUGGER_FILE = re.compile(r"(^|/)(pdb|bdb)\.py$|/(ipdb|pudb|remote_pdb|web_pdb)\b")
-DRIVER_WAIT_CHANNEL = re.compile(r"^(?:nv|os_acquire|uvm|rm_)")
-_DEBUGGER_PAUSES = frozenset(("interaction", "_cmdloop", "do_wait_suspend", "_do_wait_suspend"))
-_TELEMETRY_FILE = re.compile(r"/(wandb|tensorboard|tensorboardX|mlflow|comet_ml|neptune|clearml|sentry_sdk)/")
-# Threads that libraries keep, which never call a collective; and a pool's thread that has no task.
-_SERVICE_THREAD = re.compile(
-    r"(tqdm/_monitor|_utils/pin_memory|rich/live|multiprocessing/resource_sharer)\.py:|queues\.py:_feed$"
-    r"|logging/handlers\.py:_monitor$|multiprocessing/pool\.py:_handle_(workers|tasks)$|subproc_pool\.py:_read_thread$"
-)
-_IDLE_POOL_THREAD = re.compile(r"futures/thread\.py:_worker$|multiprocessing/pool\.py:worker$")
-_AWAITS_THREADS = re.compile(
-    r"(futures/_base|multiprocessing/pool|(^|/)queue|asyncio/base_events)\.py:|threading\.py:(join|_shutdown)$"
-)
-_COMPILER_FILE = re.compile(r"/(torch/(_inductor|_dynamo)/(?!eval_frame|output_code|utils)|triton/compiler/)")
+from supervise.model.stacks import Snapshot, Thread
+from supervise.stacks import table
+from supervise.stacks.table import Doing, matches, shows, surely_doing
 
 
-def _name(frame: Frame) -> str:
-    return frame.function.rpartition(".")[2]
+class StackState(NamedTuple):
+    """What one snapshot of a rank shows for sure."""
+
+    waits_for_peers: bool  # in a collective, a transfer or a rendezvous
+    in_collective: bool
+    in_backward: bool  # inside the autograd engine, and not compiling there
+    in_device_sync: bool
+    in_graph_capture: bool
+    in_debugger: bool
+    computing: bool  # a thread that trains is on a CPU, or may be
+    free_thread: bool  # another could still issue a collective: a save in the background, a timer
+    awaits_threads: bool
 
 
-def _spell(frame: Frame) -> str:
-    return f"{frame.file}:{_name(frame)}"
+@lru_cache(64)  # a stalled rank shows the same stacks at every tick
+def read_state(snapshot: Snapshot) -> StackState:
+    training = training_threads(snapshot)
+    doing = [surely_doing(thread.frames[0]) for thread in training]
+    compiling = any(matches(table.COMPILER, thread.frames[0]) for thread in training)
+    in_backward = doing[:1] == [Doing.BACKWARD] and not compiling
+    others = [thread for thread in snapshot if thread.frames and thread not in training[: None if in_backward else 1]]
+    return StackState(
+        waits_for_peers=not {Doing.COLLECTIVE, Doing.POINT_TO_POINT, Doing.RENDEZVOUS}.isdisjoint(doing),
+        in_collective=Doing.COLLECTIVE in doing,
+        in_backward=in_backward,
+        in_device_sync=Doing.DEVICE_WAIT in doing,
+        in_graph_capture=any(shows(table.GRAPH_CAPTURE, thread.frames) for thread in snapshot),
+        in_debugger=any(surely_doing(frame) is Doing.DEBUGGER for thread in snapshot for frame in thread.frames),
+        computing=any(thread.active is not False for thread in training),
+        free_thread=any(map(_is_free, others)),
+        awaits_threads=any(shows(table.AWAITS_THREADS, thread.frames[:5]) for thread in training[:1]),
+    )
 
 
-def is_probe_frame(frame: Frame) -> bool:
-    """The loop of the probe's own thread."""
-    return _name(frame) == "_run" and frame.file.endswith("supervise/probe/reporter.py")
+def _is_free(thread: Thread) -> bool:
+    innermost = thread.frames[0]
+    if surely_doing(innermost) is Doing.COLLECTIVE or matches(table.POOL_THREAD, innermost):
+        return False
+    return not shows(table.SERVICE_THREAD, thread.frames) and not is_telemetry(thread)
 
 
 def is_probe(thread: Thread) -> bool:
-    return bool(thread.frames) and is_probe_frame(thread.frames[-1])
+    return bool(thread.frames) and matches(table.PROBE_THREAD, thread.frames[-1])
 
 
 def is_telemetry(thread: Thread) -> bool:
     """By where the thread began, since the main thread passes through these libraries too."""
     entry = next((frame for frame in reversed(thread.frames) if not frame.file.endswith("threading.py")), None)
-    return is_probe(thread) or (thread.name != "MainThread" and bool(entry and _TELEMETRY_FILE.search(entry.file)))
+    return is_probe(thread) or (thread.name != "MainThread" and bool(entry and matches(table.TRACKER, entry)))
 
 
 def training_threads(snapshot: Snapshot) -> list[Thread]:
@@ -69,70 +69,6 @@ def training_threads(snapshot: Snapshot) -> list[Thread]:
     main = [thread for thread in snapshot if thread.name == "MainThread" and thread.frames]
     main = main or sorted(foreign, key=lambda thread: thread.id)[:1]
     return main + [thread for thread in foreign if thread not in main]
-
-
-def _distributed_calls(snapshot: Snapshot) -> list[str]:
-    """Only innermost frames count: further out, a rank may be pickling an object or running a hook."""
-    innermost = (thread.frames[0] for thread in training_threads(snapshot))
-    return [_name(frame) for frame in innermost if _DISTRIBUTED_FILE.search(frame.file)]
-
-
-def in_collective(snapshot: Snapshot) -> bool:
-    return any(_COLLECTIVE.match(name) for name in _distributed_calls(snapshot))
-
-
-def waits_for_peers(snapshot: Snapshot) -> bool:
-    kinds = (_COLLECTIVE, _POINT_TO_POINT, _RENDEZVOUS)
-    return any(kind.match(name) for name in _distributed_calls(snapshot) for kind in kinds)
-
-
-def has_free_thread(snapshot: Snapshot) -> bool:
-    """A thread beside those that train, which could still issue a collective: a save in the background, a timer."""
-    training = training_threads(snapshot)
-    training = training if in_backward(snapshot) else training[:1]
-    return any(_is_free(thread) for thread in snapshot if thread.frames and thread not in training)
-
-
-def _is_free(thread: Thread) -> bool:
-    innermost = thread.frames[0]
-    if _DISTRIBUTED_FILE.search(innermost.file) and _COLLECTIVE.match(_name(innermost)):
-        return False
-    serves = _IDLE_POOL_THREAD.search(_spell(innermost)) or any(map(_SERVICE_THREAD.search, map(_spell, thread.frames)))
-    return not serves and not is_telemetry(thread)
-
-
-def awaits_threads(snapshot: Snapshot) -> bool:
-    main = training_threads(snapshot)[:1]
-    return any(_AWAITS_THREADS.search(_spell(frame)) for thread in main for frame in thread.frames[:5])
-
-
-def in_backward(snapshot: Snapshot) -> bool:
-    """Inside the autograd engine, and not compiling there."""
-    threads = training_threads(snapshot)
-    if not threads or any(_COMPILER_FILE.search(thread.frames[0].file) for thread in threads):
-        return False
-    return bool(re.search(r"torch/autograd/(graph|__init__)\.py$", threads[0].frames[0].file))
-
-
-def in_device_sync(snapshot: Snapshot) -> bool:
-    innermost = (thread.frames[0] for thread in training_threads(snapshot))
-    return any(_name(frame) == "synchronize" and frame.file.endswith(_DEVICE_FILES) for frame in innermost)
-
-
-def in_graph_capture(snapshot: Snapshot) -> bool:
-    files = (frame.file for thread in snapshot for frame in thread.frames)
-    return any(file.endswith(("torch/cuda/graphs.py", "cudagraph_trees.py")) for file in files)
-
-
-def in_debugger(snapshot: Snapshot) -> bool:
-    frames = (frame for thread in snapshot for frame in thread.frames)
-    return any(
-        _name(frame) in _DEBUGGER_PAUSES
-        and (_DEBUGGER_FILE.search(frame.file) or "pydevd" in frame.file)
-        or _name(frame) == "wait_for_client"
-        and "debugpy" in frame.file
-        for frame in frames
-    )
 
 
 def same_place(before: Snapshot, after: Snapshot) -> bool:

@@ -3,10 +3,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from supervise.checkpoints.listing import list_checkpoints
 from tests.checkpoints.saves import chosen, cut, states
 
 JOB = Path(__file__).parents[1] / "jobs" / "frameworks" / "real_saves.py"
+
+pytestmark = pytest.mark.e2e
 
 
 def test_what_the_frameworks_really_write(tmp_path):

@@ -13,9 +13,10 @@ from supervise.cluster.thinning import ALL_NODES_BUDGET, ALL_NODES_LOG_BUDGET, p
 from supervise.cluster.verdicts import filed_by_node, temper, worth_keeping
 from supervise.model.capture import LogText, Role
 from supervise.model.gpus import GpuReading
-from supervise.model.sample import RankSample, Sample, Work
+from supervise.model.sample import Look, RankSample, Sample, Work
 from supervise.model.verdict import Cause, Citation, Verdict
 from tests.cluster.captures import ASLEEP, STUCK_AT, WAITING, capture_of, sample_of
+from tests.judge.simulated_jobs import BASELINE, NCCL_WAITS
 
 
 def sent(capture, nnodes, detailed=False, unpacker=None):
@@ -35,7 +36,7 @@ def test_any_list_of_ranks_survives_as_strides(ranks):
 
 def test_a_digest_does_not_grow_with_the_job_and_loses_only_frames():
     def travel(nnodes):
-        return msgspec.json.encode(Packer().sample(sample_of(1, nnodes, 5.0, 30, culprit=9, stalled=6.0)))
+        return msgspec.json.encode(Packer().sample(sample_of(1, nnodes, 5.0, 30, culprit=9, stalled=6.0), True))
 
     assert len(travel(2048)) < len(travel(2)) + 20
     packed = msgspec.json.decode(travel(2048), type=PackedSample)
@@ -146,3 +147,13 @@ def test_the_launchers_logs_of_two_nodes_do_not_share_a_name():
     filed = filed_by_node(replace(capture_of(1, 2, None), logs=logs))
 
     assert [log.source for log in filed.logs] == ["logs/node-1/launcher.log", "logs/rank-8.log"]
+
+
+@pytest.mark.parametrize("with_inputs", [True, False])
+def test_a_small_jobs_stacks_and_baselines_reach_node_0(with_inputs):
+    rank = RankSample(0, 10, look=Look(True, stacks=NCCL_WAITS[0]))
+    sample = Sample(1.0, ranks=(rank,), gpus=(GpuReading("GPU-0", 0, baseline=BASELINE),))
+    packed = Packer().sample(sample, with_inputs)
+    got = Unpacker().with_records(packed.sample, bytes(packed.records)) if with_inputs else packed.sample
+    assert (got == sample) is with_inputs and got.ranks[0].look.waiting
+    assert with_inputs or (got.ranks[0].look.stacks, got.gpus[0].baseline, bytes(packed.records)) == (None, None, b"")

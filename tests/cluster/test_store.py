@@ -167,4 +167,4 @@ def test_without_a_secret_or_torch_a_node_says_so_and_ends_with_its_own_job(join
 @pytest.mark.parametrize(("topology", "words"), [(Topology(10**8), "more than"), (Topology(2, 2), "not among")])
 def test_an_impossible_topology_is_refused(topology, words):
     with pytest.raises(SuperviseError, match=words):
-        join_crew(topology, Options(), SECRET, print)
+        join_crew(topology, Options(), SECRET)

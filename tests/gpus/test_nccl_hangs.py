@@ -8,6 +8,7 @@ import pytest
 from supervise.diagnose.verdict import diagnose_captures
 from supervise.gpu.history import begin_history, extend_history
 from supervise.judge import wait_state
+from supervise.judge.classify import classify_wait
 from supervise.judge.stall import Watch, judge
 from supervise.model.capture import Capture, Process, ProcessCapture, Role, Trigger
 from supervise.model.collectives import Collective, Records
@@ -146,7 +147,7 @@ class Replay:
         if stuck.records and wait_state.may_dump_records(sight):
             sight = wait_state.add_records(sight, stuck.records, now)
         self.sights[number] = sight
-        return wait_state.conclude(sight, self.histories[number].activity, has_peers=len(self.ranks) > 1)
+        return classify_wait(wait_state.observed(sight), self.histories[number].activity, has_peers=len(self.ranks) > 1)
 
 
 def all_but(odd_rank, odd, usual):

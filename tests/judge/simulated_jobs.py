@@ -1,22 +1,45 @@
-"""Seeded jobs as series of samples, for the real judge. scripts/benchmark false-stops runs these at length."""
+"""Seeded jobs as series of samples, for the real classifiers and judge. scripts/benchmark false-stops runs them long."""
 
 import random
 from typing import NamedTuple
 
+from supervise.judge.classify import classify
 from supervise.judge.stall import Watch, judge
+from supervise.model.collectives import Collective, Records
 from supervise.model.decision import Action
-from supervise.model.gpus import GpuActivity, GpuReading
+from supervise.model.gpus import GpuActivity, GpuReading, PowerBaseline
 from supervise.model.policy import Policy
 from supervise.model.sample import Look, RankSample, Sample, Work
+from supervise.model.stacks import Frame, Thread
 
 TICK = 5.0  # near the longest interval that the judge credits
 RANKS = 3
 MINUTE, HOUR = 60, 3600
 ASLEEP, POLLING, COMPUTING, WRITING = Work(0.0, 0.0), Work(0.05, 2e3), Work(1.0, 0.0), Work(0.02, 5e6)
 UNREAD = Work()
-WORKS = Look(waiting=False)
 COUNTING = Work(0.0, 0.0, counts=1)
 TIMEOUTS = (10 * MINUTE, 30 * MINUTE, 2 * HOUR)  # NCCL's, gloo's, and one that the job sets
+# Utilisation, memory utilisation and watts, as the driver reads them.
+READINGS = {
+    GpuActivity.IDLE: {"utilisation": 0, "memory_utilisation": 0, "watts": 75.0},
+    GpuActivity.WORKING: {"utilisation": 98, "memory_utilisation": 45, "watts": 610.0},
+    GpuActivity.SPINNING: {"utilisation": 100, "memory_utilisation": 0, "watts": 130.0},
+    GpuActivity.UNKNOWN: {},
+}
+BASELINE = PowerBaseline(700, 75, 610)
+
+
+def stack(*frames, active=True):
+    return (Thread((*frames, Frame("main", "/job/train.py", 40)), "MainThread", 1, active),)
+
+
+C10D = "/env/torch/distributed/distributed_c10d.py"
+BACKWARD = Frame("_engine_run_backward", "/env/torch/autograd/graph.py", 825)
+ELSEWHERE = stack(Frame("interlude", "/job/train.py", 70))
+IN_RENDEZVOUS = stack(Frame("init_process_group", C10D, 1700), active=False)
+# gloo blocks in the call or in backward; with NCCL the host runs ahead, and spins in the user's own code.
+GLOO_WAITS = (stack(Frame("all_reduce", C10D, 2900), active=False), stack(BACKWARD, active=False))
+NCCL_WAITS = (stack(Frame("log_loss", "/job/train.py", 55)), stack(BACKWARD, active=False))
 
 
 class Phase(NamedTuple):
@@ -97,15 +120,17 @@ class Result(NamedTuple):
 
 def play(phases, seed, policy=Policy()):  # noqa: B008
     rng, watch = random.Random(seed), Watch()
-    waiter = COMPUTING if rng.random() < 0.5 else POLLING  # under NCCL a waiter spins
     prints_steps, has_gpus = rng.random() < 0.7, rng.random() < 0.7
+    backend, waiter = ("nccl", COMPUTING) if has_gpus else ("gloo", POLLING)
     now = watched = 0.0
     step = 0
     for phase in phases:
         if phase.name == "machine asleep":
             now += phase.seconds
             continue
-        gpus = (GpuReading("GPU-0", 0, phase.gpu, been_busy=step > 0),) if has_gpus else ()
+        gpus = _gpus(phase, been_busy=step > 0) if has_gpus else ()
+        waits_at = rng.choice(NCCL_WAITS if has_gpus else GLOO_WAITS) if phase.joined else IN_RENDEZVOUS
+        seen = _stalled_ranks(phase, backend, waits_at, step)
         if phase.gpu is GpuActivity.WORKING and not has_gpus:
             phase = phase._replace(own=COMPUTING)
         began = step_due = now
@@ -114,25 +139,44 @@ def play(phases, seed, policy=Policy()):  # noqa: B008
             if phase.step_seconds and now >= step_due:
                 step, step_due = step + 1, now + rng.uniform(*phase.step_seconds)
             shown = step if prints_steps and step else None
-            ranks = _ranks(phase, waiter, step, unread=rng.random() < 0.01, waited=now - began - TICK)
+            ranks = _ranks(phase, waiter, seen, step, unread=rng.random() < 0.01, waited=now - began - TICK)
             sample = Sample(
                 now, 0, 0, ranks, RANKS, ASLEEP, gpus, shown, advances=shown or 0, suspended=phase.suspended
             )
-            watch, decision = judge(watch, sample, policy)
+            watch, decision = judge(watch, classify(sample), policy)
             if decision.action is Action.END:
                 return Result(watched / HOUR, phase.name, now - began)
     return Result(watched / HOUR)
 
 
-def _ranks(phase, waiter, step, unread, waited):
-    looked = waited > 0
-    timeout = phase.timeout if phase.joined and not phase.suspended else None
-    waits = Look(True, still_for=waited, blocked=True, timeout=timeout, timeout_in=timeout and timeout - waited)
+def _gpus(phase, been_busy):
+    peers = GpuActivity.SPINNING if phase.others_wait and phase.joined else phase.gpu
+    return tuple(
+        GpuReading(f"GPU-{n}", n, been_busy=been_busy, ranks=(n,), baseline=BASELINE, **READINGS[activity])
+        for n, activity in enumerate([phase.gpu] + [peers] * (RANKS - 1))
+    )
+
+
+def _stalled_ranks(phase, backend, waits_at, step):
+    """The stacks and the Flight Recorder of a rank that is elsewhere, and of one that waits."""
+    done = Collective(backend, "0", step, "all_reduce", finished=True, timeout_seconds=phase.timeout)
+    issued = Collective(backend, "0", step + 1, "all_reduce", finished=False, timeout_seconds=phase.timeout)
+    if not phase.joined or phase.suspended:
+        return (ELSEWHERE, None), (waits_at, None)
+    return (ELSEWHERE, Records((done,))), (waits_at, Records((done, issued), {"0": tuple(range(RANKS))}))
+
+
+def _ranks(phase, waiter, seen, step, unread, waited):
+    works, waits = (
+        Look(False, stacks=stacks, still_for=waited, records=records, records_still_for=waited)
+        if waited > 0 and not phase.step_seconds
+        else None
+        for stacks, records in seen
+    )
     count = step + 1 if phase.joined else None
-    works = WORKS if looked and not phase.step_seconds else None
     first = RankSample(
         0, 1, "", "S", False, phase.joined, None, count, UNREAD if unread else phase.own, phase.children, works
     )
-    own, look = (waiter, waits if looked else None) if phase.others_wait else (phase.own, works)
+    own, look = (waiter, waits) if phase.others_wait else (phase.own, works)
     rest = (RankSample(n, n + 1, "", "S", False, phase.joined, None, count, own, ASLEEP, look) for n in range(1, RANKS))
     return (first, *rest)

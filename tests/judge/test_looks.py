@@ -1,6 +1,7 @@
 import pytest
 
 from supervise.judge import wait_state
+from supervise.judge.classify import classify_wait, gpu_activity
 from supervise.model.collectives import Collective, Records
 from supervise.model.gpus import GpuActivity, GpuReading
 from supervise.model.sample import RankSample, Sample, Work
@@ -21,7 +22,8 @@ def look(*snapshots, records=None, gpu=None, has_peers=True):
     sight = None
     for index, snapshot in enumerate(snapshots):
         sight = wait_state.see(sight, snapshot, 3.0 * index)
-    return wait_state.conclude(wait_state.add_records(sight, records, 9) if records else sight, gpu, has_peers)
+    seen = wait_state.observed(wait_state.add_records(sight, records, 9) if records else sight)
+    return classify_wait(seen, gpu, has_peers)
 
 
 @pytest.mark.parametrize("call", ["all_reduce", "barrier", "recv", "init_process_group", "all_gather_into_tensor"])
@@ -63,10 +65,7 @@ def test_standing_still_with_an_open_collective_is_waiting_and_moving_is_not():
 )
 def test_a_kernel_on_a_gpu_that_ranks_share_is_nobodys_in_particular(owners, reading, taken_for):
     gpus = tuple(GpuReading(f"GPU-{n}", n, GpuActivity(reading), True, ranks=ranks) for n, ranks in enumerate(owners))
-    assert (
-        wait_state.gpu_activity(0, Sample(0, ranks=(RankSample(0, 10), RankSample(1, 11)), gpus=gpus)).value
-        == taken_for
-    )
+    assert gpu_activity(0, gpus, (RankSample(0, 10), RankSample(1, 11))).value == taken_for
 
 
 def test_backward_without_records():

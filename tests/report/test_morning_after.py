@@ -13,7 +13,7 @@ import pytest
 from tests.harness import SUPERVISE, Bench, free_port, python, torchrun, wait_until
 from tests.report.endpoint import get, webhook
 
-pytestmark = pytest.mark.xdist_group("morning")  # or each worker runs the job
+pytestmark = [pytest.mark.e2e, pytest.mark.xdist_group("morning")]  # or each worker runs the job
 
 SECRET = "opensesame0042"
 LOUD = "<b>@everyone</b> <!channel> \x1b[2J"

@@ -1,11 +1,14 @@
+import gzip
 import json
 
 import pytest
 
 from supervise.errors import SuperviseError
 from supervise.model.decision import Ending, EndKind
+from supervise.model.gpus import GpuActivity, GpuReading
 from supervise.model.run import Attempt, Run
 from supervise.model.sample import Look, RankSample, Sample, Work
+from tests.judge.simulated_jobs import ASLEEP, BASELINE, NCCL_WAITS
 from tests.report.night import open_directory
 
 
@@ -57,3 +60,18 @@ def test_bad_input(recorded, night, cli):
         cli("replay", recorded, "--timeout", "10")
     with pytest.raises(SuperviseError, match="no journal"):
         cli("replay", night)
+
+
+@pytest.mark.parametrize(("watts", "stopped"), [(130.0, True), (600.0, False)])
+def test_waiting_and_spinning_are_decided_anew_from_the_journals_inputs(tmp_path, cli, watts, stopped):
+    """As recorded, the GPUs work and nobody waits. Only the readings and the stacks tell the two cases apart."""
+    directory, spinning = open_directory(tmp_path), Work(1.0, 0.0)
+    reading = {"utilisation": 100, "memory_utilisation": 0, "watts": watts, "baseline": BASELINE}
+    gpus = tuple(GpuReading(f"GPU-{n}", n, GpuActivity.WORKING, True, ranks=(n,), **reading) for n in (0, 1))
+    for time in range(100):
+        look = Look(False, stacks=NCCL_WAITS[0], still_for=time) if time > 2 else None
+        ranks = tuple(RankSample(n, 10 + n, joined=True, own=spinning, children=ASLEEP, look=look) for n in (0, 1))
+        directory.journal(Sample(float(time), ranks=ranks, others=ASLEEP, gpus=gpus, advances=min(time, 2)))
+    directory.close()
+    assert bool(stops(cli, tmp_path, "--timeout", "60s")[1]["stops"]) is stopped
+    assert gzip.decompress((tmp_path / "journal.jsonl.gz").read_bytes()).count(b"log_loss") == 2 * 4  # once a member

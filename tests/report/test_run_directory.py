@@ -196,7 +196,7 @@ import resource, sys
 from supervise.config import Options
 from supervise.model.run import Run
 from supervise.model.topology import Topology
-from supervise.monitor.status import Outlets
+from tests.report.monitor import Monitor
 from supervise.rundir.directory import RunDirectory
 directory = RunDirectory(Options(run_dir={str(tmp_path)!r}), Topology())
 from supervise import log; log.console = print

@@ -49,6 +49,7 @@ def doctor(folder, *arguments, prefix=(), **environment):
     return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
 
 
+@pytest.mark.e2e
 def test_it_finds_the_all_reduce_that_hangs_and_what_cures_it(tmp_path):
     python = interpreter(tmp_path, BROKEN_BOARD)
     finished = doctor(tmp_path, "--json", "--collectives", "--timeout", "2m", "--python", python)

@@ -1,0 +1,140 @@
+"""Which GPUs spin, and which ranks wait. The journal holds the inputs of both, so a replay decides them anew."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from msgspec.structs import replace
+
+from supervise.model.collectives import Collective
+from supervise.model.devices import Usage
+from supervise.model.gpus import GpuActivity, GpuReading, PowerBaseline
+from supervise.model.sample import Look, RankSample, Sample
+from supervise.stacks.waiting import read_state
+
+IDLE_PERCENT = 2  # a display or a monitor's own queries show as a percent or two
+SATURATED_PERCENT = 90  # a spinning kernel leaves no gaps
+QUIET_MEMORY_PERCENT = 1  # it only polls a flag
+
+
+def classify(sample: Sample) -> Sample:
+    """Decides the GPUs' activity and then the ranks' waits, wherever the sample has the inputs."""
+    gpus = tuple(replace(gpu, activity=classify_gpu(gpu, gpu.baseline)) if gpu.baseline else gpu for gpu in sample.gpus)
+    if not any(rank.look and rank.look.stacks for rank in sample.ranks):
+        return replace(sample, gpus=gpus)
+    nodes: dict[str, tuple[list[GpuReading], list[RankSample]]] = defaultdict(lambda: ([], []))
+    for gpu in gpus:
+        nodes[gpu.host][0].append(gpu)
+    for rank in sample.ranks:
+        nodes[rank.host][1].append(rank)
+
+    def decided(rank: RankSample) -> RankSample:
+        if not rank.look or not rank.look.stacks:
+            return rank
+        has_peers = bool(rank.joined) and (sample.world_size or len(sample.ranks)) > 1
+        return replace(rank, look=classify_wait(rank.look, gpu_activity(rank.rank, *nodes[rank.host]), has_peers))
+
+    return replace(sample, gpus=gpus, ranks=tuple(map(decided, sample.ranks)))
+
+
+def classify_gpu(usage: Usage | GpuReading, baseline: PowerBaseline) -> GpuActivity:
+    """Utilisation says only that a kernel ran. One that waits for its peers moves no memory and draws little."""
+    if usage.utilisation is None:
+        return GpuActivity.UNKNOWN
+    if is_idle(usage):
+        return GpuActivity.IDLE
+    if baseline.shared:
+        return GpuActivity.UNKNOWN
+    if usage.utilisation < SATURATED_PERCENT or moves_memory(usage):
+        return GpuActivity.WORKING
+    ceiling = _spinning_ceiling(baseline)
+    if usage.watts is None or ceiling is None:
+        return GpuActivity.UNKNOWN
+    if usage.watts > ceiling:
+        return GpuActivity.WORKING
+    # An SVD or a graph of small kernels draws as little, but leaves gaps between its kernels.
+    return GpuActivity.SPINNING if usage.utilisation >= 100 else GpuActivity.UNKNOWN
+
+
+def _spinning_ceiling(baseline: PowerBaseline) -> float | None:
+    """Nearer to this job's idle draw than to its working draw; the power limit stands in until those are seen."""
+    working = baseline.working_watts or baseline.watts_limit
+    if not working:
+        return None
+    idle = baseline.idle_watts or 0.1 * (baseline.watts_limit or working)
+    # A light job works barely above the draw of a spinning kernel, and must not lower the ceiling below that.
+    return max(idle + 0.4 * (working - idle), 0.3 * (baseline.watts_limit or 0))
+
+
+def is_idle(usage: Usage | GpuReading) -> bool:
+    return (usage.utilisation or 0) <= IDLE_PERCENT and not moves_memory(usage)
+
+
+def moves_memory(usage: Usage | GpuReading) -> bool:
+    return (usage.memory_utilisation or 0) > QUIET_MEMORY_PERCENT
+
+
+def gpu_activity(rank: int, node_gpus: Sequence[GpuReading], node_ranks: Sequence[RankSample]) -> GpuActivity | None:
+    """What the rank's GPU does or, where the driver does not say whose GPU is whose, what they all do."""
+    own = [gpu for gpu in node_gpus if rank in gpu.ranks]
+    gpus = own or node_gpus
+    if not any(gpu.been_busy for gpu in gpus):
+        return None
+    activities = {gpu.activity for gpu in gpus}
+    shared = any(len(gpu.ranks) > 1 for gpu in own) if own else len(gpus) < len(node_ranks)
+    if shared and activities != {GpuActivity.IDLE}:
+        return GpuActivity.UNKNOWN  # the kernel may be another rank's
+    if GpuActivity.WORKING in activities:
+        return GpuActivity.WORKING
+    return activities.pop() if len(activities) == 1 else GpuActivity.UNKNOWN
+
+
+def classify_wait(seen: Look, gpu: GpuActivity | None, has_peers: bool) -> Look:
+    """`gpu` is what the rank's GPU does; None if it has none."""
+    state, records = read_state(seen.stacks or ()), seen.records
+    unfinished = [entry for entry in records.collectives if not entry.finished] if records else []
+    if state.waits_for_peers:
+        waits = True
+    elif not has_peers or not seen.still_for or gpu is GpuActivity.WORKING:
+        waits = False
+    elif unfinished:
+        waits = True
+    elif gpu is GpuActivity.SPINNING:
+        # Graph replays and custom kernels leave no record. But a rank that sleeps is not waiting for its GPU.
+        waits = state.computing or state.in_backward or state.in_device_sync
+    elif records and records.collectives:
+        waits = False
+    else:
+        # With no records to go by: in backward, and no thread computes gradients.
+        waits = state.in_backward and (gpu is GpuActivity.IDLE or not (state.computing or gpu))
+    syncs_on_nccl = state.in_device_sync and any(entry.backend == "nccl" for entry in unfinished)
+    timeout = _timeout(unfinished, seen.call_timeout) if waits else None
+    return replace(
+        seen,
+        waiting=waits,
+        in_collective=state.in_collective or syncs_on_nccl,
+        in_debugger=state.in_debugger or seen.child_in_debugger,
+        blocked=state.waits_for_peers or syncs_on_nccl or (waits and state.in_backward),
+        free_thread=state.free_thread,
+        awaits_threads=state.awaits_threads,
+        open_collectives=_open_collectives(unfinished, records.members) if records else (),
+        timeout=timeout,
+        timeout_in=timeout and round(timeout - (seen.records_still_for if records else seen.still_for), 1),
+    )
+
+
+def _timeout(unfinished: Sequence[Collective], of_call: float | None) -> float | None:
+    """NCCL's watchdog ends the job when any operation times out; gloo raises only in the call that waits for it."""
+    stated = [(entry.backend == "nccl", entry.timeout_seconds) for entry in unfinished if entry.timeout_seconds]
+    if watched := [timeout for on_nccl, timeout in stated if on_nccl]:
+        return max(min(watched), of_call or 0)
+    return of_call or max((timeout for _, timeout in stated), default=None)
+
+
+def _open_collectives(
+    unfinished: Sequence[Collective], members: Mapping[str, Sequence[int]]
+) -> tuple[tuple[str, int], ...]:
+    oldest = {(entry.backend, entry.group): entry for entry in reversed(unfinished) if not entry.point_to_point}
+    return tuple(
+        (f"{backend} {group} {entry.sequence}", len(members.get(group, ())))
+        for (backend, group), entry in oldest.items()
+    )
