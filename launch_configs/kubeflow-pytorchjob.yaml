@@ -1,5 +1,5 @@
 # A PyTorchJob for Kubeflow's training operator. The operator sets PET_NNODES, PET_NODE_RANK and PET_MASTER_ADDR,
-# from which both torchrun and supervise learn their place. Make the secret first:
+# from which both torchrun and supervise learn the node's rank. Make the secret first:
 #   openssl rand -hex 32 | tr -d '\n' | kubectl create secret generic train --from-file=SUPERVISE_SECRET=/dev/stdin
 apiVersion: kubeflow.org/v1
 kind: PyTorchJob
