@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from supervise import log
 from supervise.model.capture import LogText
 from supervise.model.gpus import GpuReading
-from supervise.system.pid_namespace import in_host_pid_namespace
+from supervise.system.procfs import in_host_pid_namespace
 
 SOURCE = "logs/kernel.log"
 LINES_KEPT = 200

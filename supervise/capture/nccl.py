@@ -10,7 +10,7 @@ from supervise import log
 from supervise.model.capture import LogText, Process, Role
 from supervise.model.collectives import Records
 from supervise.parse.recorder import read_records
-from supervise.system.process_age import written_since_start
+from supervise.system.procfs import written_since_start
 
 # Each setting's name in recent releases of torch, then its earlier one.
 BUFFER_SIZE = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")

@@ -15,7 +15,7 @@ from supervise.parse import nsys as text
 from supervise.parse.masking import mask
 from supervise.system.deadline import Pending
 from supervise.system.helpers import find_program, run_helper
-from supervise.system.process_age import is_running, written_since_start
+from supervise.system.procfs import is_running, written_since_start
 
 SESSION = "NSYS_PROFILING_SESSION_ID"
 BUDGET_SECONDS = 180.0

@@ -1,7 +1,8 @@
 """How the runtime asks the job's supervisors, however many there are, for one answer."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 from supervise.judge.stall import Watch, judge
 from supervise.model.capture import Capture
@@ -14,7 +15,10 @@ Mine = TypeVar("Mine")
 Answer = TypeVar("Answer")
 
 
-class Crew(Protocol):
+class Crew(ABC):
+    """Makes the supervisors of a job act as one. The defaults are those of a single node."""
+
+    @abstractmethod
     def confer(self, sample: Sample) -> tuple[Sample, Decision]:
         """Called every tick; never blocks. Returns the whole job's sample on node 0 (else this node's), and what to do.
 
@@ -30,20 +34,23 @@ class Crew(Protocol):
         within: float,
     ) -> Answer | None:
         """Node 0 calls `decide` on what each node brought in time, and all get its answer. None if none came."""
+        return decide({0: mine})
 
     def pool(
         self, topic: str, capture: Capture, conclude: Callable[[list[Capture]], Verdict]
     ) -> tuple[list[Capture], Verdict]:
         """One verdict from every node's capture, and the captures to keep: on node 0, other nodes' too."""
+        return [capture], conclude([capture])
 
-    def interrupt(self, ending: Ending) -> None:
+    def interrupt(self, ending: Ending) -> None:  # noqa: B027
         """A stop signal came: end any wait, and tell the other nodes. Safe in a signal handler or another thread."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:  # noqa: B027
+        """Tell the other nodes that this one leaves."""
 
 
-class Alone:
-    """The crew of a job on one node."""
+class Alone(Crew):
+    """Judges the samples of a job on one node as they are."""
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
@@ -52,24 +59,3 @@ class Alone:
     def confer(self, sample: Sample) -> tuple[Sample, Decision]:
         self._watch, decision = judge(self._watch, sample, self._policy)
         return sample, decision
-
-    def settle(
-        self,
-        topic: str,
-        mine: Mine,
-        decide: Callable[[Mapping[int, Mine]], Answer],
-        types: tuple[type[Mine], type[Answer]],
-        within: float,
-    ) -> Answer | None:
-        return decide({0: mine})
-
-    def pool(
-        self, topic: str, capture: Capture, conclude: Callable[[list[Capture]], Verdict]
-    ) -> tuple[list[Capture], Verdict]:
-        return [capture], conclude([capture])
-
-    def interrupt(self, ending: Ending) -> None:
-        pass
-
-    def close(self) -> None:
-        pass

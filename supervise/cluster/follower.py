@@ -181,6 +181,7 @@ class Follower(Member):
 
     def _digest(self, now: float) -> Digest:
         samples = [sample for _, sample in self._samples]
+        with_inputs = self.nnodes <= MAX_NODES_JOURNALLED_WHOLE
         ending = self.outcome.ending if self.outcome and self._alone else self.ended and self.ended.ending
         return Digest(
             self.nonce,
@@ -188,9 +189,7 @@ class Follower(Member):
             self.node.host,
             self._board.meeting,
             self.round,
-            sample=self._packer.sample(hold_peaks(samples), self.nnodes <= MAX_NODES_JOURNALLED_WHOLE)
-            if samples
-            else None,
+            sample=self._packer.sample(hold_peaks(samples), with_inputs) if samples else None,
             sample_age=round(now - self._samples[-1][0], 3) if samples else 0.0,
             dump_requests=self._dump_requests,
             ending=ending,

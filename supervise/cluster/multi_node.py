@@ -5,12 +5,12 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Mapping
-from typing import TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
 from supervise import log
+from supervise.cluster.coordinator import Answer, Crew, Mine
 from supervise.cluster.endings import name_nodes
 from supervise.cluster.follower import Follower
 from supervise.cluster.leader import Leader
@@ -27,9 +27,6 @@ from supervise.model.sample import Sample
 from supervise.model.verdict import Verdict
 from supervise.system.linux import return_free_heap
 
-Mine = TypeVar("Mine")
-Answer = TypeVar("Answer")
-
 POOL_WITHIN = 45.0  # for the slowest node's capture
 LINGER = 10.0
 LINGER_WHEN_SIGNALLED = 2.0
@@ -39,7 +36,7 @@ LOOK_EVERY = 0.1
 KEYS_PER_CALL = 128
 
 
-class Many:
+class Many(Crew):
     def __init__(self, member: Leader | Follower, store: Store | None) -> None:
         self._member = member
         self._store = store

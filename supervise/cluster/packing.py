@@ -110,9 +110,11 @@ class Packer:
                     distinct.append(records)
                 by_rank[place] = distinct.index(records)
             ranks[place] = replace(rank, look=rank.look and replace(rank.look, records=None, stacks=None))
+        bare = replace(sample, ranks=tuple(ranks))
+        if not by_rank and not stacks:
+            return PackedSample(bare)
         table = RecordsTable(tuple(distinct), by_rank, self._take_parts(), stacks)
-        encoded = Raw(msgspec.json.encode(table)) if by_rank or stacks else Raw()
-        return PackedSample(replace(sample, ranks=tuple(ranks)), encoded)
+        return PackedSample(bare, Raw(msgspec.json.encode(table)))
 
     def capture(self, capture: Capture) -> PackedCapture:
         earlier = self.capture(capture.earlier) if capture.earlier else None

@@ -14,7 +14,7 @@ from supervise.gpu.history import GpuHistory, begin_history, extend_history, mem
 from supervise.model.capture import Process, Role
 from supervise.model.devices import Device, Survey, Usage
 from supervise.model.gpus import GpuActivity, GpuFault, GpuReading, GpuView
-from supervise.system.pid_namespace import in_host_pid_namespace
+from supervise.system.procfs import in_host_pid_namespace
 
 STALE_SECONDS = 6.0
 BLOCKED_SECONDS = 3.0  # a healthy driver can take a moment, while a process starts or ends

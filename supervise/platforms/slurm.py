@@ -60,7 +60,7 @@ class Slurm(Platform):
             self.secret = self._find_secret(environ)
 
     def _find_secret(self, environ: Mapping[str, str]) -> str | None:
-        from supervise.platforms.slurm_secret import secret_from_home  # hmac loads OpenSSL
+        from supervise.platforms.slurm_environment import secret_from_home  # hmac loads OpenSSL
 
         try:
             return call_within(10, lambda: secret_from_home(environ, self.topology.run_id))

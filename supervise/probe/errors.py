@@ -20,7 +20,7 @@ def note_error(error: BaseException | None = None) -> None:
     It keeps no frame, which may hold a tensor, and reads no source file, which may block.
     """
     error = error or sys.exc_info()[1]
-    if error is None or (entry := error.__traceback__) is None:
+    if error is None or isinstance(error, BlockingIOError) or (entry := error.__traceback__) is None:
         return
     place = entry.tb_frame.f_code, entry.tb_lineno, type(error)
     _counts[place] = count = _counts[place] + 1

@@ -1,5 +1,6 @@
 """This node's Sample at each tick: what the job shows, what the user has asked, and any reason to end."""
 
+import os
 import signal
 import time
 
@@ -10,23 +11,26 @@ from supervise.cluster.intervals import TICK
 from supervise.config import Options
 from supervise.errors import SuperviseError
 from supervise.gpu.watch import GpuWatch
-from supervise.judge.life import is_in_debugger
+from supervise.judge.life import is_in_debugger, liveliness
+from supervise.model.capture import Process, Role
 from supervise.model.decision import Ending, EndKind, signal_ending
 from supervise.model.sample import Sample
 from supervise.monitor.requests import ControlRequests
 from supervise.observe.job import Observer
-from supervise.observe.reach import out_of_reach
+from supervise.observe.process_table import Roster, out_of_reach
 from supervise.platforms.base import Platform
+from supervise.probe.launchers import is_launcher
 from supervise.resume.resumer import Resumer
 from supervise.runtime.history import History
 from supervise.runtime.job import Job
-from supervise.runtime.leftovers import Leftovers
 from supervise.runtime.stall_sampler import Lookout
 from supervise.runtime.wind_down import WindDown
 from supervise.system.beat import next_sample
+from supervise.system.procfs import holds_gpu
 from supervise.system.wire import Signalled
 
 _QUICK_TICK = 0.2  # while a resume is unconfirmed, or the job is ending
+_QUIET_SECONDS = 3.0
 
 
 class Sampler:
@@ -142,3 +146,38 @@ class Sampler:
     def _warn(self, problem: str) -> None:
         if log.info_once(f"{problem}.", (problem, self._history.round)):
             self._history.emit("warning", problem)
+
+
+class Leftovers:
+    def __init__(self, roster: Roster, guardian: int) -> None:
+        self.lasting = False
+        self.training = False  # then they are judged like any job; mere leftovers can be no hang
+        self._roster = roster
+        self._guardian = guardian
+        self._first: Sample | None = None
+        self._active_at = 0.0
+
+    def at_work(self, sample: Sample) -> bool:
+        """Output is no reason to wait: a wrapper's logging loop would print for ever."""
+        left = [process for process in self._roster.processes if process.role is not Role.TELEMETRY]
+        if not left:
+            return False
+        if self._first is None:
+            self._first, self._active_at = sample, sample.time
+        live = [rank for rank in sample.ranks if not rank.gone]
+        stepping = bool(live) and sample.step not in (None, self._first.step)
+        self.training = stepping or any(rank.joined for rank in live) or any(is_launcher(p.command) for p in left)
+        if self.training or ((liveliness(sample) or 0) >= 1 and not all(map(self._is_detached, left))):
+            self._active_at = sample.time
+        if sample.time - self._first.time > 2 * _QUIET_SECONDS and not self.lasting:
+            self.lasting = True
+            log.info(f"the command has finished, but {len(left)} of its processes still work; waiting for them.")
+        return sample.time - self._active_at < _QUIET_SECONDS
+
+    def _is_detached(self, process: Process) -> bool:
+        """It has a session of its own, and no GPU: whoever started it did not mean to wait for it."""
+        try:
+            return os.getsid(process.pid) != os.getsid(self._guardian) and not holds_gpu(process.pid)
+        except OSError:
+            log.note_error()
+            return True

@@ -5,11 +5,16 @@ psutil serves the rarer reads; here it would cost several times the supervisor's
 
 import os
 import re
+import time
+from pathlib import Path
 from typing import NamedTuple
 
 from supervise import log
+from supervise.model.capture import Process
 
 _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
+HOST_NAMESPACE = "pid:[4026531836]"  # the kernel gives the first namespace this fixed number
+CLOCK_SLACK = 0.1
 
 
 class Stat(NamedTuple):
@@ -128,3 +133,26 @@ def handled_signals(pid: int) -> set[int] | None:
 
 def all_pids() -> set[int]:
     return set(map(int, filter(bytes.isdigit, os.listdir(b"/proc"))))
+
+
+def in_host_pid_namespace() -> bool:
+    try:
+        return os.readlink("/proc/self/ns/pid") == HOST_NAMESPACE
+    except OSError:
+        log.note_error()
+        return False
+
+
+def is_running(process: Process) -> bool:
+    stat = read_stat(process.pid)
+    return stat is not None and stat.alive and stat.started == process.started
+
+
+def written_since_start(path: Path, process: Process) -> bool:
+    """False for a file that an earlier run left under the same name, and for one that is not there."""
+    age = time.clock_gettime(time.CLOCK_BOOTTIME) - process.started / os.sysconf("SC_CLK_TCK")
+    try:
+        return path.stat().st_mtime >= time.time() - age - CLOCK_SLACK
+    except OSError:
+        log.note_error()
+        return False

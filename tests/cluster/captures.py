@@ -68,7 +68,15 @@ def sample_of(node, nnodes, time, step, culprit=None, stalled=0.0):
     for index, rank in enumerate(ranks_of(node)):
         waiting = rank != culprit
         look = (
-            Look(waiting, waiting, False, stalled, records_of(rank, nnodes, waiting, 1), stalled) if stalled else None
+            Look(
+                waiting,
+                waiting,
+                still_for=stalled,
+                records=records_of(rank, nnodes, waiting, 1),
+                records_still_for=stalled,
+            )
+            if stalled
+            else None
         )
         own = Work(0.98 * waiting, 0.0 if stalled else 2e6)
         ranks.append(RankSample(rank, 4000 + index, "", "R", False, True, step, 40 * step, own, Work(0.0, 0.0), look))

@@ -1,4 +1,4 @@
-"""Seeded jobs as series of samples, for the real classifiers and judge. scripts/benchmark false-stops runs them long."""
+"""Seeded jobs as series of samples, for the real classifiers and judge. scripts/benchmark false-stops runs many."""
 
 import random
 from typing import NamedTuple

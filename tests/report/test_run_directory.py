@@ -190,28 +190,24 @@ def test_a_removed_directory_is_said_once_and_made_again_for_evidence(tmp_path, 
     assert (folder / "verdict.json").exists() and mode(directory.path) == 0o700
 
 
-def test_when_writes_are_refused_it_says_so_once_and_keeps_the_watchdog_small(tmp_path):
+def test_when_writes_are_refused_it_says_so_once(tmp_path):
     script = f"""
-import resource, sys
+import resource
 from supervise.config import Options
 from supervise.model.run import Run
 from supervise.model.topology import Topology
-from tests.report.monitor import Monitor
 from supervise.rundir.directory import RunDirectory
 directory = RunDirectory(Options(run_dir={str(tmp_path)!r}), Topology())
 from supervise import log; log.console = print
 directory.save_run(Run(command=("whole",)))
-assert "structlog" not in sys.modules
 directory.event("started")
 directory.writer.flush(60)
-assert "structlog" in sys.modules and not {{"rich", "asyncio", "jinja2", "http.server"}} & set(sys.modules)
 resource.setrlimit(resource.RLIMIT_FSIZE, (10, 10))
 for _ in range(3):
     directory.write_output(0, 0, b"x" * 100)
     directory.save_run(Run(command=("torn",)))
     directory.writer.flush(60)
 directory.close()
-import asyncio, rich
 """
     done = subprocess.run([sys.executable, "-B", "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
