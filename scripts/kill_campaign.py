@@ -30,7 +30,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.fsdp import fully_shard
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
-from supervise.cluster.coordinator import Alone
+from supervise.cluster.coordinator import SingleNode
 from supervise.config import Options
 from supervise.errors import SuperviseError
 from supervise.resume.resumer import Resumer
@@ -227,7 +227,7 @@ def trial(kind, work, reference, kill):
     before, options, faults = inventory(work), Options(checkpoint_dir=str(work / "out")), []
     chosen, refused = None, False
     try:
-        checkpoint = Resumer(options, (), Alone(options.policy)).prepare(0).checkpoint
+        checkpoint = Resumer(options, (), SingleNode(options.policy)).prepare(0).checkpoint
         chosen = checkpoint and checkpoint.step
     except SuperviseError:
         refused = True

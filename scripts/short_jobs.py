@@ -17,7 +17,7 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-PATIENCE = 180
+TIMEOUT = 180
 
 # torchrun turns every failure into 1, so most jobs start without it.
 ALONE = 'RANK=0 LOCAL_RANK=0 WORLD_SIZE=1 exec "$@"'
@@ -66,9 +66,9 @@ def run_job(work, python, ending, linger, supervised):
         streams = {"stdin": subprocess.DEVNULL, "stdout": console, "stderr": console}
         job = subprocess.Popen(command, cwd=folder, env=environment(work, python), start_new_session=True, **streams)
     try:
-        code = job.wait(PATIENCE)
+        code = job.wait(TIMEOUT)
     except subprocess.TimeoutExpired:
-        sys.exit(f"A {'supervised' if supervised else 'bare'} job did not end in {PATIENCE} s; see {folder}")
+        sys.exit(f"A {'supervised' if supervised else 'bare'} job did not end in {TIMEOUT} s; see {folder}")
     finally:
         if job.poll() is None:
             os.killpg(job.pid, signal.SIGTERM)

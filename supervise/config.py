@@ -18,6 +18,8 @@ MAX_CONFIG_BYTES = 1 << 20
 
 
 class Options(Record, frozen=True):
+    """The value of every option."""
+
     run_dir: str | None = None
     dump_after: float = Policy().dump_after
     timeout: float | None = None
@@ -123,6 +125,8 @@ def _url(text: str) -> str:
 
 
 class Option(NamedTuple):
+    """How one option is spelled, read and explained."""
+
     name: str
     metavar: str  # empty for a switch
     read: Callable[[str], object]
@@ -179,6 +183,8 @@ OPTIONS = (
 
 
 class Setting(NamedTuple):
+    """An option's text, before it is read."""
+
     text: str
     origin: str  # as an error names it: "--timeout", "SUPERVISE_TIMEOUT", "timeout in job.yaml"
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 JOBS = Path(__file__).parent / "jobs"
-PATIENCE = 240  # generous: a test passes on what happens, never on how soon
+TIMEOUT = 240  # generous: a test passes on what happens, never on how soon
 QUICK = {"--timeout": "4s", "--busy-timeout": "2m", "--startup-timeout": "3m", "--grace": "2s"}
 SUPERVISE = [sys.executable, "-m", "supervise"]
 _MARK = "TEST_BENCH"
@@ -40,7 +40,7 @@ def can_unshare(*flags):
 
 
 def wait_until(condition, what="the condition", explain=lambda: ""):
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     while not (result := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}\n{explain()}"
         time.sleep(0.05)

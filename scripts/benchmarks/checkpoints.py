@@ -11,7 +11,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from supervise.checkpoints.listing import list_checkpoints
-from supervise.cluster.coordinator import Alone
+from supervise.cluster.coordinator import SingleNode
 from supervise.config import Options
 from supervise.resume.resumer import Resumer
 
@@ -68,7 +68,7 @@ def measure(name, write, width):
         write(Path(root), *training_state(width))
         size = sum(path.stat().st_size for path in Path(root).rglob("*")) / CHECKPOINTS
         options = Options(checkpoint_dir=root)
-        resumer = Resumer(options, (), Alone(options.policy))
+        resumer = Resumer(options, (), SingleNode(options.policy))
         assert resumer.prepare(0).checkpoint.step == CHECKPOINTS
         choosing, listing = timed(lambda: resumer.prepare(0), 5), timed(lambda: list_checkpoints(root, None), 1)
         print(f"{name}, {size / 1e6:,.0f} MB each: choose {choosing}; list all {listing}", flush=True)

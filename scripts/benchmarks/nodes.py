@@ -1,6 +1,6 @@
 """Node 0 of a job of 256 and of 2,048 nodes, with 8 ranks each, of which one falls asleep.
 
-Node 0 is real: its crew, its sidecar with the TCPStore, the judge, the rules and the run directory. The other nodes are
+Node 0 is real: its coordinator, its TCPStore, the judge, the rules and the run directory. The other nodes are
 real members too, each with its own connection to the store, but one process drives them all on made-up samples.
 """
 
@@ -22,10 +22,10 @@ import psutil
 from supervise.cluster import sidecar
 from supervise.cluster.endings import Node
 from supervise.cluster.follower import Follower
-from supervise.cluster.intervals import TICK, pace_for
-from supervise.cluster.join import join_crew
-from supervise.cluster.member import POOL, Setting, Wait
-from supervise.cluster.signing import Seal
+from supervise.cluster.intervals import TICK, intervals_for
+from supervise.cluster.join import open_coordinator
+from supervise.cluster.member import VERDICT, MemberConfig, QuestionState
+from supervise.cluster.signing import MessageSigner
 from supervise.cluster.store import SIDECAR_VARIABLES
 from supervise.cluster.thinning import pack_within_budget
 from supervise.config import Options
@@ -73,40 +73,42 @@ def pack(node, nnodes, detailed=False):
 def drive_followers(nnodes, address, ready, hung_at):
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     gc.disable()
-    parcels = {node: pack(node, nnodes) for node in range(1, nnodes)}  # ahead: real nodes pack side by side
+    payloads = {node: pack(node, nnodes) for node in range(1, nnodes)}  # ahead: real nodes pack side by side
     store_class = sidecar.load_store_class(lean=True)
-    pace, members = pace_for(nnodes, OPTIONS.policy), []
+    intervals, members = intervals_for(nnodes, OPTIONS.policy), []
     for number in range(1, nnodes):
-        seal = Seal(SECRET, Topology(nnodes), print)
-        setting = Setting(Node(number, f"host-{number}"), nnodes, f"n{number}", OPTIONS.policy, pace, seal, print)
+        signer = MessageSigner(SECRET, Topology(nnodes), print)
+        setting = MemberConfig(
+            Node(number, f"host-{number}"), nnodes, f"n{number}", OPTIONS.policy, intervals, signer, print
+        )
         members.append((sidecar.connect(store_class, *address), Follower(setting, time.monotonic())))
     ready.set()
     while True:
         began = time.monotonic()
         for store, member in members:
-            follow(member, nnodes, hung_at.value, parcels)
+            follow(member, nnodes, hung_at.value, payloads)
             writes, reads = member.writes(time.monotonic()), member.reads()
             keys = [f"supervise//{key}".encode() for key in (*writes, *reads)]
             values = sidecar.exchange(store, [b"%d" % len(writes), *writes.values(), *keys])
             member.receive(dict(zip(reads, values, strict=True)), time.monotonic())
-        pause = pace.hurry if members[0][1].hurried else max(pace.poll, TICK)
+        pause = intervals.hurry if members[0][1].hurried else max(intervals.poll, TICK)
         time.sleep(max(began + pause - time.monotonic(), 0))
 
 
-def follow(member, nnodes, hung_at, parcels):
+def follow(member, nnodes, hung_at, payloads):
     now, number = time.monotonic(), member.node.number
     if member.asking:
-        if member.wait(now) is not Wait.PENDING:
+        if member.wait(now) is not QuestionState.PENDING:
             member.close_question(now)
-    elif not member.outcome and member.confer(sample_now(number, nnodes, hung_at), now)[1].action in CAPTURING:
-        member.ask(POOL, pack(number, nnodes, True) if member.detailed else parcels[number], 45, now)
+    elif not member.outcome and member.decide(sample_now(number, nnodes, hung_at), now)[1].action in CAPTURING:
+        member.ask(VERDICT, pack(number, nnodes, True) if member.detailed else payloads[number], 45, now)
 
 
 class NodeZero:
     def __init__(self, nnodes, address, folder, hung_at):
         topology, options = Topology(nnodes, 0, address), Options(run_dir=folder)
         self.nnodes, self.hung_at = nnodes, hung_at
-        self.crew = join_crew(topology, OPTIONS, os.environ | {"SUPERVISE_SECRET": SECRET})
+        self.coordinator = open_coordinator(topology, OPTIONS, os.environ | {"SUPERVISE_SECRET": SECRET})
         self.run_dir = RunDirectory(options, topology)
         self.monitor = Monitor(options, self.run_dir)
 
@@ -119,7 +121,7 @@ class NodeZero:
         began, spent = time.monotonic(), self._cpu()
         while True:
             tick = time.monotonic()
-            sample, decision = self.crew.confer(sample_now(0, self.nnodes, self.hung_at.value))
+            sample, decision = self.coordinator.decide(sample_now(0, self.nnodes, self.hung_at.value))
             self.run_dir.journal(sample)
             self.monitor.publish(Run(command=("train",)), sample, decision)
             if done(sample, decision):
@@ -129,7 +131,7 @@ class NodeZero:
     def conclude(self, kind):
         """Seconds from the capture to the verdict, and to its being on disk."""
         capture, began = capture_of(0, self.nnodes, None), time.monotonic()
-        captures, verdict = self.crew.pool(kind, capture, diagnose_captures)
+        captures, verdict = self.coordinator.gather_verdict(kind, capture, diagnose_captures)
         concluded = time.monotonic()
         assert verdict.culprit_ranks == (culprit_of(self.nnodes),), verdict.summary
         assert not any("no capture from" in line for line in verdict.missing), verdict.missing

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from supervise import log
 from supervise.model.capture import LogText, Process, Role
-from supervise.model.collectives import Records
+from supervise.model.collectives import FlightRecord
 from supervise.parse.recorder import read_records
 from supervise.system.procfs import written_since_start
 
@@ -54,10 +54,10 @@ def environment_warnings(environ: Mapping[str, str]) -> list[str]:
     return warnings
 
 
-def collect(processes: Sequence[Process], folder: Path) -> tuple[dict[int, Records], list[LogText]]:
+def collect(processes: Sequence[Process], folder: Path) -> tuple[dict[int, FlightRecord], list[LogText]]:
     """By global rank, what torch dumped on its own timeout; and the ends of NCCL's logs. Ranks may have exited."""
     ranks = [(each.rank, each) for each in processes if each.role is Role.RANK and each.rank is not None]
-    records: dict[int, Records] = {}
+    records: dict[int, FlightRecord] = {}
     writers: dict[Path, list[int]] = {}
     for rank, process in ranks:
         prefixes = [process.environment[name] for name in DUMP_PREFIX if name in process.environment]

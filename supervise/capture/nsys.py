@@ -18,7 +18,7 @@ from supervise.system.helpers import find_program, run_helper
 from supervise.system.procfs import is_running, written_since_start
 
 SESSION = "NSYS_PROFILING_SESSION_ID"
-BUDGET_SECONDS = 180.0
+REPORT_TIMEOUT = 180.0
 POLL_SECONDS = 0.2
 REPORT_MAGIC = b"NVIDIA Tegra Profiler Report"
 WRITING_STATES = ("Generation", "Importation")
@@ -31,7 +31,9 @@ class Profiler(NamedTuple):
     session: str | None
 
 
-class Outcome(NamedTuple):
+class SessionResult(NamedTuple):
+    """The reports that one session left, or why there are none."""
+
     reports: list[Path]
     reused_name: bool  # the next run of the same command would write to the same path
     problem: str = ""
@@ -52,7 +54,7 @@ def command_warnings(command: Sequence[str]) -> list[str]:
 def end_sessions(
     processes: Sequence[Process],
     attempt: int | None,
-    within: float = BUDGET_SECONDS,
+    within: float = REPORT_TIMEOUT,
     pause: Callable[[float], None] = time.sleep,
     hurry: Callable[[], bool] = lambda: False,
 ) -> list[str]:
@@ -72,9 +74,11 @@ def end_sessions(
     reports: dict[Path, bool] = {}
     for profiler, finishing in zip(profilers, pending, strict=True):
         try:
-            outcome = finishing.result(0) if finishing.done else Outcome([], False, "the wait for it was cut short")
+            outcome = (
+                finishing.result(0) if finishing.done else SessionResult([], False, "the wait for it was cut short")
+            )
         except (OSError, psutil.Error) as error:
-            outcome = Outcome([], False, str(error))
+            outcome = SessionResult([], False, str(error))
         if not outcome.reports:
             log.info(f"nsys (pid {profiler.process.pid}) left no report: {outcome.problem or 'none was found'}.")
         reports |= dict.fromkeys(outcome.reports, outcome.reused_name)
@@ -111,11 +115,11 @@ def _find_profilers(processes: Sequence[Process]) -> list[Profiler]:
     return [*found.values(), *(stray for session, stray in strays.items() if session not in taken)]
 
 
-def _finish_later(profiler: Profiler, deadline: float) -> Pending[Outcome]:
+def _finish_later(profiler: Profiler, deadline: float) -> Pending[SessionResult]:
     return Pending(lambda: _finish(profiler, deadline))
 
 
-def _finish(profiler: Profiler, deadline: float) -> Outcome:
+def _finish(profiler: Profiler, deadline: float) -> SessionResult:
     process = profiler.process
     program, folder, environment = _surroundings(process)
     said = problem = ""
@@ -128,16 +132,18 @@ def _finish(profiler: Profiler, deadline: float) -> Outcome:
             problem = " ".join(stop.stderr.split())[-200:].rstrip(".")
         while not text.generated_reports(said) and _is_writing(process, session, program, environment):
             if time.monotonic() > deadline:
-                return Outcome([], False, "it was still writing when time ran out; `nsys import` may read its .qdstrm")
+                return SessionResult(
+                    [], False, "it was still writing when time ran out; `nsys import` may read its .qdstrm"
+                )
             time.sleep(POLL_SECONDS)
     paths = [Path(path) for path in text.generated_reports(said)]
     if not is_profiler(process):
-        return Outcome(list(filter(is_report, paths)), True, problem)
+        return SessionResult(list(filter(is_report, paths)), True, problem)
     parts = text.expand_pattern(text.output_pattern(process.command), environment, socket.gethostname())
     if not paths:
         matches = glob.glob("[!/]*".join(map(glob.escape, parts)), root_dir=folder)
         paths = [Path(folder, match) for match in matches if written_since_start(Path(folder, match), process)]
-    return Outcome(list(filter(is_report, paths)), len(parts) == 1, problem)
+    return SessionResult(list(filter(is_report, paths)), len(parts) == 1, problem)
 
 
 def _surroundings(process: Process) -> tuple[str, str, dict[str, str]]:

@@ -7,28 +7,32 @@ from typing import NamedTuple, Protocol
 
 from msgspec.structs import replace
 
-from supervise.capture.stacks import Stacks, native_stacks, python_stacks
+from supervise.capture.stacks import StackRead, native_stacks, python_stacks
 from supervise.model.capture import Process, ProcessCapture, Role
-from supervise.model.collectives import Records
+from supervise.model.collectives import FlightRecord
 from supervise.model.stacks import Snapshot
 from supervise.stacks.waiting import read_state, same_place, training_threads
 from supervise.system.procfs import read_file, read_stat
 
-PYTHON_BUDGET, PROBE_BUDGET, NATIVE_BUDGET = 4.0, 1.5, 8.0
+PYTHON_TIMEOUT, PROBE_TIMEOUT, NATIVE_TIMEOUT = 4.0, 1.5, 8.0
 _ROUNDS, _BETWEEN_ROUNDS = 3, 0.1
 _MAX_WORKERS = 256
 _NEWEST_RECORDS_KEPT = 200
 
 
 class AskProbes(Protocol):
+    """What a capture asks of the probes in the ranks."""
+
     def stacks(self, pids: Collection[int], within: float) -> dict[int, Snapshot]: ...
 
     def records(
-        self, pids: Collection[int], within: float, thin: Callable[[Records], Records]
-    ) -> dict[int, Records]: ...
+        self, pids: Collection[int], within: float, thin: Callable[[FlightRecord], FlightRecord]
+    ) -> dict[int, FlightRecord]: ...
 
 
 class Plan(NamedTuple):
+    """How much a capture may do to the job."""
+
     pythons: Collection[int]  # the pids that py-spy can read
     may_pause: bool = False
     variables: bool = False
@@ -40,13 +44,13 @@ class Plan(NamedTuple):
 
 def read_stacks(
     processes: Sequence[Process], within: float, probes: AskProbes | None, variables: bool = False
-) -> dict[int, Stacks]:
+) -> dict[int, StackRead]:
     """Through py-spy, or from the probe where that fails."""
     found = python_stacks(processes, within, variables)
     for process in processes:
-        found.setdefault(process.pid, Stacks(problem=f"py-spy gave no answer in {within:.0f}s"))
+        found.setdefault(process.pid, StackRead(problem=f"py-spy gave no answer in {within:.0f}s"))
     if probes and (failed := [pid for pid, stacks in found.items() if not stacks.snapshot]):
-        found |= {pid: Stacks(snapshot) for pid, snapshot in probes.stacks(failed, PROBE_BUDGET).items()}
+        found |= {pid: StackRead(snapshot) for pid, snapshot in probes.stacks(failed, PROBE_TIMEOUT).items()}
     return found
 
 
@@ -68,7 +72,7 @@ def capture_processes(known: Sequence[ProcessCapture], plan: Plan) -> tuple[list
 
     joined = [rank.pid for rank in ranks if captures[rank.pid].joined]
     still = [pid for pid in joined if pid in plan.still]
-    records = plan.probes.records(still, PROBE_BUDGET, _trimmed) if plan.probes else {}
+    records = plan.probes.records(still, PROBE_TIMEOUT, _trimmed) if plan.probes else {}
     for pid in joined:
         if pid in records:
             captures[pid] = replace(captures[pid], records=records[pid])
@@ -78,27 +82,27 @@ def capture_processes(known: Sequence[ProcessCapture], plan: Plan) -> tuple[list
     if plan.may_pause:
         spare_cores = len(os.sched_getaffinity(0)) // 2 if plan.hurried else len(ranks)
         ranks = worth_pausing([captures[rank.pid] for rank in ranks], spare_cores)
-        natives = native_stacks(ranks, NATIVE_BUDGET)
+        natives = native_stacks(ranks, NATIVE_TIMEOUT)
         for rank in ranks:
-            stacks = natives.get(rank.pid, Stacks(problem=f"not done in {NATIVE_BUDGET:.0f}s"))
+            stacks = natives.get(rank.pid, StackRead(problem=f"not done in {NATIVE_TIMEOUT:.0f}s"))
             captures[rank.pid] = _with_native(captures[rank.pid], stacks.snapshot)
             if not stacks.snapshot:
                 missing.note("native stacks", rank.pid, stacks.problem)
     return list(captures.values()), missing.lines()
 
 
-def _sample_stacks(subjects: Sequence[Process], plan: Plan) -> dict[int, list[Stacks]]:
+def _sample_stacks(subjects: Sequence[Process], plan: Plan) -> dict[int, list[StackRead]]:
     """More than once, to tell what moves. A rank that is still where it was seen to stand has shown that already."""
-    series: dict[int, list[Stacks]] = {}
-    deadline = time.monotonic() + PYTHON_BUDGET
+    series: dict[int, list[StackRead]] = {}
+    deadline = time.monotonic() + PYTHON_TIMEOUT
     for index in range(_ROUNDS):
-        if not subjects or (index and time.monotonic() > deadline - PYTHON_BUDGET / 2):
+        if not subjects or (index and time.monotonic() > deadline - PYTHON_TIMEOUT / 2):
             break
         time.sleep(_BETWEEN_ROUNDS * bool(index))
         found = read_stacks(subjects, deadline - time.monotonic(), plan.probes, plan.variables)
         unmoved = {pid for pid, now in found.items() if not index and same_place(plan.seen.get(pid, ()), now.snapshot)}
         for pid, stacks in found.items():
-            series.setdefault(pid, [Stacks(plan.seen[pid])] if pid in unmoved else []).append(stacks)
+            series.setdefault(pid, [StackRead(plan.seen[pid])] if pid in unmoved else []).append(stacks)
         subjects = [process for process in subjects if process.pid not in unmoved]
     return series
 
@@ -138,12 +142,14 @@ def _with_native(capture: ProcessCapture, threads: Snapshot) -> ProcessCapture:
     return replace(capture, native=tuple(replace(t, name=names.get(t.id) or t.name) for t in ordered))
 
 
-def _trimmed(records: Records) -> Records:
+def _trimmed(records: FlightRecord) -> FlightRecord:
     """The recorder holds thousands of entries that finished long ago."""
     older, newest = records.collectives[:-_NEWEST_RECORDS_KEPT], records.collectives[-_NEWEST_RECORDS_KEPT:]
     last_of_group = {(entry.backend, entry.group, entry.point_to_point): entry for entry in older}
     kept = {id(entry) for entry in last_of_group.values()}
-    return Records((*(entry for entry in older if not entry.finished or id(entry) in kept), *newest), records.members)
+    return FlightRecord(
+        (*(entry for entry in older if not entry.finished or id(entry) in kept), *newest), records.members
+    )
 
 
 def _why_no_records(capture: ProcessCapture, plan: Plan) -> str:

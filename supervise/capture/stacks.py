@@ -23,7 +23,9 @@ _TRIES = 3  # without a pause, a read can catch the interpreter in mid-change
 Result = TypeVar("Result")
 
 
-class Stacks(NamedTuple):
+class StackRead(NamedTuple):
+    """One process's stacks, or why they could not be read."""
+
     snapshot: Snapshot = ()
     problem: str = ""
 
@@ -52,10 +54,10 @@ def for_each(
     return dict(results)
 
 
-def python_stacks(processes: Sequence[Process], within: float, variables: bool = False) -> dict[int, Stacks]:
+def python_stacks(processes: Sequence[Process], within: float, variables: bool = False) -> dict[int, StackRead]:
     """Never pauses or signals a process."""
 
-    def take(process: Process, deadline: float) -> Stacks:
+    def take(process: Process, deadline: float) -> StackRead:
         for _ in range(_TRIES):
             stacks = _py_spy(process, ["--nonblocking", *["--locals"] * variables], deadline)
             if stacks.snapshot or stacks.problem.startswith("ptrace") or time.monotonic() > deadline:
@@ -65,14 +67,14 @@ def python_stacks(processes: Sequence[Process], within: float, variables: bool =
     return for_each(processes, within, take)
 
 
-def native_stacks(processes: Sequence[Process], within: float) -> dict[int, Stacks]:
+def native_stacks(processes: Sequence[Process], within: float) -> dict[int, StackRead]:
     """Pauses each process for about a second."""
 
-    def take(process: Process, deadline: float) -> Stacks:
+    def take(process: Process, deadline: float) -> StackRead:
         if (before := read_stat(process.pid)) is None or before.state in "Tt":
-            return Stacks(problem="the process is stopped" if before else "the process has exited")
+            return StackRead(problem="the process is stopped" if before else "the process has exited")
         threads = native_threads(process.pid, (deadline - time.monotonic()) * 0.7)
-        stacks = Stacks(_without_probe(threads)) if threads else _py_spy(process, ["--native"], deadline)
+        stacks = StackRead(_without_probe(threads)) if threads else _py_spy(process, ["--native"], deadline)
         if (after := read_stat(process.pid)) and after.state == "T":
             send_signal(process.pid, process.started, signal.SIGCONT)
         return stacks
@@ -80,19 +82,19 @@ def native_stacks(processes: Sequence[Process], within: float) -> dict[int, Stac
     return for_each(processes, within, take)
 
 
-def _py_spy(process: Process, flags: list[str], deadline: float) -> Stacks:
+def _py_spy(process: Process, flags: list[str], deadline: float) -> StackRead:
     if not (program := find_program("py-spy")):
-        return Stacks(problem="py-spy was not found; pip install py-spy")
+        return StackRead(problem="py-spy was not found; pip install py-spy")
     command = [program, "dump", "--json", "--full-filenames", *flags, "--pid", str(process.pid)]
     finished = run_helper(command, deadline - time.monotonic(), env={**os.environ, "RUST_BACKTRACE": "0"})
     try:
-        return Stacks(_without_probe(read_json(finished.stdout)))
+        return StackRead(_without_probe(read_json(finished.stdout)))
     except ValueError:
         log.note_error()
         complaint = " ".join(finished.stderr.split())
     if any(words in complaint.lower() for words in ("permission denied", "not permitted")):
-        return Stacks(problem="ptrace was denied; add the SYS_PTRACE capability, or see supervise doctor")
-    return Stacks(problem=f"py-spy failed: {complaint.removeprefix('Error: ')[:120]}")
+        return StackRead(problem="ptrace was denied; add the SYS_PTRACE capability, or see supervise doctor")
+    return StackRead(problem=f"py-spy failed: {complaint.removeprefix('Error: ')[:120]}")
 
 
 def _without_probe(snapshot: Snapshot) -> Snapshot:

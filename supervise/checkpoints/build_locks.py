@@ -11,10 +11,12 @@ from supervise.checkpoints.writers import open_files
 from supervise.model.capture import Capture, Process
 from supervise.system.deadline import call_within
 
-_PATIENCE = 5.0
+_TIMEOUT = 5.0
 
 
 class BuildLock(NamedTuple):
+    """The lock file of an extension that a process is building."""
+
     path: str
     identity: tuple[int, int]  # another job may take the same lock later
     holder: psutil.Process
@@ -68,10 +70,10 @@ class BuildLocks:
         ]
         self._locks: list[BuildLock] = []
         with log.suppress(OSError):
-            self._locks = call_within(_PATIENCE, lambda: find_build_locks([one.pid for one in processes], building))
+            self._locks = call_within(_TIMEOUT, lambda: find_build_locks([one.pid for one in processes], building))
 
     def clear(self) -> list[str]:
         """Returns the paths that it has removed."""
         with log.suppress(OSError):
-            return call_within(_PATIENCE, lambda: remove_build_locks(self._locks)) if self._locks else []
+            return call_within(_TIMEOUT, lambda: remove_build_locks(self._locks)) if self._locks else []
         return []

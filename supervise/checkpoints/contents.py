@@ -8,6 +8,8 @@ import msgspec
 
 
 class State(str, Enum):
+    """Whether a checkpoint is safe to load."""
+
     COMPLETE = "complete"
     TORN = "torn"  # its save never ended
     DOUBTFUL = "doubtful"  # not safe to load, but it may once have been: never traded for a start from scratch
@@ -17,7 +19,9 @@ class State(str, Enum):
     UNRELATED = "unrelated"  # tensors that are no checkpoint: a cache, an exported model
 
 
-class Finding(NamedTuple):
+class Assessment(NamedTuple):
+    """A checkpoint's state, with the reason."""
+
     state: State
     reason: str
 
@@ -45,6 +49,8 @@ class Contents(msgspec.Struct, omit_defaults=True):
 
 
 class Folder(NamedTuple):
+    """The names in one folder."""
+
     path: str  # absolute
     files: frozenset[str]
     folders: frozenset[str]
@@ -56,9 +62,11 @@ class Folder(NamedTuple):
 
 
 class Format(NamedTuple):
+    """How to recognise, read and judge one kind of checkpoint."""
+
     name: str
     read: Callable[[str, Contents], None]  # notes the step and what is needed; gets the absolute path
-    judge: Callable[[Contents, Contents | None], Finding]  # pure; also gets the save before it
+    judge: Callable[[Contents, Contents | None], Assessment]  # pure; also gets the save before it
     claims_folder: Callable[[Folder], bool] = lambda folder: False
     claims_file: Callable[[str], bool] = lambda name: False
 

@@ -24,6 +24,8 @@ NEVER_ENTERED = frozenset(
 
 
 class Candidate(NamedTuple):
+    """A file or folder that is named like a checkpoint."""
+
     path: str  # from the checkpoint directory; "." if that is itself a checkpoint
     format: str
 

@@ -9,7 +9,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from supervise.checkpoints import names
-from supervise.checkpoints.contents import Contents, Finding, State, merge
+from supervise.checkpoints.contents import Assessment, Contents, State, merge
 from supervise.checkpoints.formats import FORMATS, own_layout, safetensors, torch_save
 from supervise.checkpoints.survey import Listing
 from supervise.model.run import Checkpoint
@@ -29,6 +29,8 @@ class Fullness(IntEnum):
 
 
 class Judged(NamedTuple):
+    """A checkpoint that has been read and judged."""
+
     contents: Contents
     state: State
     reason: str
@@ -92,26 +94,26 @@ def _is_folder(save: Contents) -> bool:
     return list(save.sizes) != [os.path.basename(save.path)]
 
 
-def _judge_one(save: Contents, before: Contents | None) -> Finding:
+def _judge_one(save: Contents, before: Contents | None) -> Assessment:
     if save.unreadable:
         related = _is_folder(save) and save.sizes or save.step is not None or names.suggests_state(save.path)
-        return Finding(State.UNREADABLE if related else State.UNRELATED, save.unreadable)
+        return Assessment(State.UNREADABLE if related else State.UNRELATED, save.unreadable)
     finding = FORMATS[save.format].judge(save, before)
     if save.foreign and _is_folder(save) and finding.state is State.COMPLETE:
-        return Finding(State.UNKNOWN, save.foreign)
+        return Assessment(State.UNKNOWN, save.foreign)
     if save.doubt and finding.state in (State.COMPLETE, State.TORN):
-        return Finding(State.DOUBTFUL, save.doubt if finding.state is State.COMPLETE else finding.reason)
+        return Assessment(State.DOUBTFUL, save.doubt if finding.state is State.COMPLETE else finding.reason)
     if not save.sizes and save.format != own_layout.FOLDER.name and finding.state is State.TORN:
-        return Finding(State.TORN, "it is empty")
+        return Assessment(State.TORN, "it is empty")
     return finding
 
 
-def _without_marker(finding: Finding, marker: str, in_use: bool) -> Finding:
+def _without_marker(finding: Assessment, marker: str, in_use: bool) -> Assessment:
     if finding.state not in (State.COMPLETE, State.UNKNOWN):
         return finding
     if in_use:
-        return Finding(State.TORN, f"its marker file {marker} is missing")
-    return Finding(State.UNKNOWN, f"neither it nor any save like it has the marker file {marker}")
+        return Assessment(State.TORN, f"its marker file {marker} is missing")
+    return Assessment(State.UNKNOWN, f"neither it nor any save like it has the marker file {marker}")
 
 
 def _align_steps(saves: list[Contents]) -> None:

@@ -33,6 +33,8 @@ _GENERIC_WORD = re.compile(
 
 
 class Numbers(NamedTuple):
+    """The counts in a checkpoint's name."""
+
     step: int | None
     epoch: int | None
     bare: int | None  # of `checkpoint_3`, which may count steps, epochs or saves

@@ -68,6 +68,8 @@ def same_but_for_the_launch(one: str, other: str) -> bool:
 
 
 class Owner(NamedTuple):
+    """Tells a job's own checkpoints from others, by where it has saved and what its command says."""
+
     lineage: Lineage = Lineage()
     hints: Hints = Hints()
     hooked: bool = False  # the probe will hear from Trainer and Lightning

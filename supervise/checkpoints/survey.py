@@ -17,6 +17,8 @@ SHORTLIST = 3
 
 
 class Listing(Record, frozen=True):
+    """What one node has read of the checkpoints on its disk."""
+
     contents: tuple[Contents, ...] = ()
     unread: tuple[str, ...] = ()  # for each series of which older saves were left unread, the oldest that was read
 

@@ -18,6 +18,8 @@ MAX_DEPTH = 6
 
 
 class OpenFile(NamedTuple):
+    """A file that some process has open."""
+
     pid: int
     path: str
     writable: bool

@@ -35,7 +35,7 @@ def command(paths: tuple[str, ...], as_json: bool, html: Path | None) -> None:
         from supervise.report import page, summary
 
         if len(paths) == 1 and Path(paths[0], "run.json").is_file():
-            page.write_run_page(html, summary.read_story(Path(paths[0])))
+            page.write_run_page(html, summary.read_summary(Path(paths[0])))
         else:
             page.write_verdict_page(html, verdict, sources.texts)
     text = msgspec.json.format(msgspec.json.encode(verdict)) + b"\n" if as_json else render_verdict(verdict).encode()

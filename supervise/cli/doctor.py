@@ -5,7 +5,7 @@ import os
 import click
 import msgspec
 
-from supervise.doctor.check import Check, Status, find_place
+from supervise.doctor.check import Check, CheckStatus, find_place
 from supervise.doctor.checks import examine, find_jobs_python
 from supervise.errors import SuperviseError
 from supervise.model.durations import parse_duration
@@ -13,7 +13,12 @@ from supervise.parse.masking import printable
 from supervise.rundir.layout import RUNS
 
 LONGEST_TIMEOUT = 3600
-_COLOURS = {Status.OK: "green", Status.SKIPPED: None, Status.WARNING: "yellow", Status.FAILED: "red"}
+_COLOURS = {
+    CheckStatus.OK: "green",
+    CheckStatus.SKIPPED: None,
+    CheckStatus.WARNING: "yellow",
+    CheckStatus.FAILED: "red",
+}
 
 
 @click.command(context_settings={"help_option_names": ["-h", "--help"]})
@@ -33,7 +38,7 @@ def command(python: str | None, run_dir: str, collectives: bool, timeout: str, a
         checks.append(msgspec.structs.replace(check, detail=detail))
         if not as_json:
             _show(checks[-1])
-    failed = [check.name for check in checks if check.status is Status.FAILED]
+    failed = [check.name for check in checks if check.status is CheckStatus.FAILED]
     if as_json:
         click.echo(msgspec.json.encode({"schema": 1, "ok": not failed, "platform": place, "checks": checks}))
     else:
@@ -54,4 +59,4 @@ def _show(check: Check) -> None:
     status = click.style(f"{check.status.value:8}", fg=_COLOURS[check.status])
     click.echo(f"{status} {check.name:15} {check.detail}")
     if check.fix:
-        click.echo(f"{'':24} {'To have it' if check.status is Status.SKIPPED else 'Fix'}: {check.fix}")
+        click.echo(f"{'':24} {'To have it' if check.status is CheckStatus.SKIPPED else 'Fix'}: {check.fix}")

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from supervise.config import OPTIONS, gather_settings, load_options
-from supervise.report.replay import hindsight_json, render_hindsight, replay_run
+from supervise.report.replay import render_replay_report, replay_report_json, replay_run
 from supervise.rundir.reader import find_run
 
 _LIMITS = [option for option in OPTIONS if option.name in ("dump-after", "timeout", "busy-timeout", "startup-timeout")]
@@ -30,5 +30,5 @@ def command(run_dir: str | None, as_json: bool, **flags: str | None) -> None:
     options = load_options(flags, os.environ)
     given = gather_settings(flags, os.environ)
     changes = {option.field: getattr(options, option.field) for option in _LIMITS if option in given}
-    hindsight = replay_run(find_run(run_dir), changes)
-    click.echo(hindsight_json(hindsight) if as_json else render_hindsight(hindsight))
+    replay_report = replay_run(find_run(run_dir), changes)
+    click.echo(replay_report_json(replay_report) if as_json else render_replay_report(replay_report))

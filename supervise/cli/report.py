@@ -8,7 +8,7 @@ import msgspec
 from supervise.errors import SuperviseError
 from supervise.parse.masking import masked_json
 from supervise.report.export import exported
-from supervise.report.summary import read_story
+from supervise.report.summary import read_summary
 from supervise.rundir.reader import find_run
 
 _FILE = click.Path(path_type=Path, dir_okay=False)
@@ -25,28 +25,28 @@ def command(run_dir: str | None, as_json: bool, markdown: bool, html: Path | Non
     if as_json and markdown:
         raise SuperviseError("--json and --markdown would both print.", "Give one of them.")
     root = find_run(run_dir)
-    story = read_story(root)
+    summary = read_summary(root)
     if html:
         from supervise.report.page import write_run_page
 
-        write_run_page(html, story)
+        write_run_page(html, summary)
         click.echo(f"[supervise] wrote {click.format_filename(html)}", err=True)
     if bundle:
         from supervise.report.bundle import write_bundle
 
         with exported(bundle) as file:
-            write_bundle(file, root, story)
+            write_bundle(file, root, summary)
         name = click.format_filename(bundle)
         click.echo(
             f"[supervise] wrote {name}. Secrets are masked by pattern: look inside before you post it.", err=True
         )
     if as_json:
-        click.echo(msgspec.json.format(masked_json(story)))
+        click.echo(msgspec.json.format(masked_json(summary)))
     elif markdown:
         from supervise.report.markdown import render_markdown
 
-        click.echo(render_markdown(story).encode(), nl=False)
+        click.echo(render_markdown(summary).encode(), nl=False)
     elif not html and not bundle:
-        from supervise.report.screen import print_story
+        from supervise.report.screen import print_summary
 
-        print_story(story)
+        print_summary(summary)

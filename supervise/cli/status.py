@@ -11,7 +11,7 @@ from supervise.errors import SuperviseError
 from supervise.monitor.requests import find_live_run, request_dump
 from supervise.parse.masking import printable
 from supervise.report.screen import terminal
-from supervise.report.status import read_roster, render_roster
+from supervise.report.status import read_status_view, render_status_view
 from supervise.rundir import layout
 from supervise.rundir.lock import STATUS_PERIOD
 from supervise.rundir.reader import find_run, read_bytes
@@ -40,13 +40,13 @@ def _show(root: Path, watch: bool, as_json: bool) -> None:
     redraw = watch and not as_json and console.is_terminal
     with Live(console=console, auto_refresh=False) if redraw else contextlib.nullcontext() as screen:
         while True:
-            roster = read_roster(root)
+            status_view = read_status_view(root)
             if screen:
-                screen.update(render_roster(roster, console.height), refresh=True)
+                screen.update(render_status_view(status_view, console.height), refresh=True)
             elif as_json:
-                click.echo(roster.as_json())
+                click.echo(status_view.as_json())
             else:
-                console.print(render_roster(roster), soft_wrap=True)
-            if not watch or not roster.live:
+                console.print(render_status_view(status_view), soft_wrap=True)
+            if not watch or not status_view.live:
                 return
             time.sleep(STATUS_PERIOD)

@@ -7,13 +7,15 @@ The witness is the job itself. If it moved on after the silence began, the silen
 import math
 from enum import Enum
 
-from supervise.cluster.intervals import Pace
+from supervise.cluster.intervals import Intervals
 from supervise.model.sample import Sample
 
 NEVER = -math.inf
 
 
 class Absence(Enum):
+    """What a node's silence shows."""
+
     RECENT = "too short to mean anything"
     OUTLIVED = "the job moved on without word from it"
     UNWITNESSED = "only the silent node showed the job's progress, so nobody can tell whether it goes on"
@@ -29,15 +31,15 @@ class Absence(Enum):
         return self in (Absence.WITH_THE_JOB, Absence.IN_A_LULL)
 
 
-def weigh(heard_at: float, long_enough: bool, moved_here: float, moved_there: float, pace: Pace) -> Absence:
+def weigh(heard_at: float, long_enough: bool, moved_here: float, moved_there: float, intervals: Intervals) -> Absence:
     """`moved_here` is the last progress that we can still see; `moved_there`, the last that the silent one told of."""
-    if moved_here > heard_at + pace.unheard:
+    if moved_here > heard_at + intervals.unheard:
         return Absence.OUTLIVED
     if not long_enough:
         return Absence.RECENT
-    if moved_there > moved_here + pace.unheard:
+    if moved_there > moved_here + intervals.unheard:
         return Absence.UNWITNESSED
-    return Absence.WITH_THE_JOB if moved_here > heard_at - pace.unheard else Absence.IN_A_LULL
+    return Absence.WITH_THE_JOB if moved_here > heard_at - intervals.unheard else Absence.IN_A_LULL
 
 
 class Motion:

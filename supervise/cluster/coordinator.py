@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
-from supervise.judge.stall import Watch, judge
+from supervise.judge.stall import JudgeState, judge
 from supervise.model.capture import Capture
 from supervise.model.decision import Decision, Ending
 from supervise.model.policy import Policy
@@ -15,17 +15,17 @@ Mine = TypeVar("Mine")
 Answer = TypeVar("Answer")
 
 
-class Crew(ABC):
+class Coordinator(ABC):
     """Makes the supervisors of a job act as one. The defaults are those of a single node."""
 
     @abstractmethod
-    def confer(self, sample: Sample) -> tuple[Sample, Decision]:
+    def decide(self, sample: Sample) -> tuple[Sample, Decision]:
         """Called every tick; never blocks. Returns the whole job's sample on node 0 (else this node's), and what to do.
 
         Every node gets each decision other than WATCH once, in order.
         """
 
-    def settle(
+    def agree(
         self,
         topic: str,
         mine: Mine,
@@ -36,7 +36,7 @@ class Crew(ABC):
         """Node 0 calls `decide` on what each node brought in time, and all get its answer. None if none came."""
         return decide({0: mine})
 
-    def pool(
+    def gather_verdict(
         self, topic: str, capture: Capture, conclude: Callable[[list[Capture]], Verdict]
     ) -> tuple[list[Capture], Verdict]:
         """One verdict from every node's capture, and the captures to keep: on node 0, other nodes' too."""
@@ -49,13 +49,13 @@ class Crew(ABC):
         """Tell the other nodes that this one leaves."""
 
 
-class Alone(Crew):
+class SingleNode(Coordinator):
     """Judges the samples of a job on one node as they are."""
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
-        self._watch = Watch()
+        self._state = JudgeState()
 
-    def confer(self, sample: Sample) -> tuple[Sample, Decision]:
-        self._watch, decision = judge(self._watch, sample, self._policy)
+    def decide(self, sample: Sample) -> tuple[Sample, Decision]:
+        self._state, decision = judge(self._state, sample, self._policy)
         return sample, decision

@@ -17,6 +17,8 @@ MAX_NAMED = 8
 
 
 class Node(NamedTuple):
+    """A supervisor, as messages name it."""
+
     number: int
     host: str  # empty if it was never heard
 
@@ -25,6 +27,8 @@ class Node(NamedTuple):
 
 
 class Ended(NamedTuple):
+    """One node's own ending, and when it came."""
+
     node: Node
     ending: Ending
     at: float  # on the clock of whoever holds this

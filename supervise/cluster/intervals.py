@@ -7,11 +7,13 @@ TICK = 1.0  # between a watchdog's samples
 LONGEST_INTERVAL = 3.0
 
 
-class Pace(Record, frozen=True):
+class Intervals(Record, frozen=True):
+    """The protocol's timings for one size of job."""
+
     poll: float  # between visits to the store
-    leaders_poll: float  # the same for node 0, which reads every digest each time
+    leaders_poll: float  # the same for node 0, which reads every state each time
     hurry: float  # the same while something is awaited
-    beat: float  # between a node's digests, and between node 0's boards
+    beat: float  # between a node's states, and between node 0's states
     judging: float  # at least, between node 0's judgements
     proving: float  # at least, between those that read the collective records
     unheard: float  # of silence, after which a node's readings are too old to judge by
@@ -19,11 +21,11 @@ class Pace(Record, frozen=True):
     call: float  # for the store to answer, before its sidecar is killed
 
 
-def pace_for(nnodes: int, policy: Policy) -> Pace:
+def intervals_for(nnodes: int, policy: Policy) -> Intervals:
     """Larger jobs talk less often, since node 0 serves them all."""
     beat = min(max(nnodes / 400, 1.0), 5.0)
     unheard = 3 * beat + 1
-    return Pace(
+    return Intervals(
         poll=beat / 2,
         leaders_poll=min(max(beat / 2, beat - 1), LONGEST_INTERVAL),
         hurry=min(max(nnodes / 4000, 0.05), beat / 2),

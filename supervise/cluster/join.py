@@ -1,11 +1,11 @@
-"""Picks the crew that fits the job."""
+"""Picks the coordinator that fits the job."""
 
 import os
 import time
 from collections.abc import Mapping
 
 from supervise import log
-from supervise.cluster.coordinator import Alone, Crew
+from supervise.cluster.coordinator import Coordinator, SingleNode
 from supervise.config import Options
 from supervise.errors import SuperviseError
 from supervise.model.topology import Topology
@@ -16,10 +16,10 @@ NO_ADDRESS_REMEDY = (
 )
 
 
-def join_crew(topology: Topology, options: Options, environ: Mapping[str, str]) -> Crew:
+def open_coordinator(topology: Topology, options: Options, environ: Mapping[str, str]) -> Coordinator:
     """Returns at once: the nodes meet while the job starts."""
     if topology.nnodes == 1:
-        return Alone(options.policy)
+        return SingleNode(options.policy)
     if topology.nnodes > MAX_NODES:
         raise SuperviseError(
             f"{topology.nnodes} supervisors are more than the {MAX_NODES} that node 0 can serve.",
@@ -33,21 +33,27 @@ def join_crew(topology: Topology, options: Options, environ: Mapping[str, str]) 
     return _join_many(topology, options, environ)
 
 
-def _join_many(topology: Topology, options: Options, environ: Mapping[str, str]) -> Crew:
+def _join_many(topology: Topology, options: Options, environ: Mapping[str, str]) -> Coordinator:
     from supervise.cluster.endings import Node
     from supervise.cluster.follower import Follower
-    from supervise.cluster.intervals import pace_for
+    from supervise.cluster.intervals import intervals_for
     from supervise.cluster.leader import Leader
-    from supervise.cluster.member import Setting
-    from supervise.cluster.multi_node import Many, give_up
-    from supervise.cluster.signing import Seal
+    from supervise.cluster.member import MemberConfig
+    from supervise.cluster.multi_node import MultiNode, give_up
+    from supervise.cluster.signing import MessageSigner
     from supervise.cluster.store import Store
 
     secret = environ.get("SUPERVISE_SECRET", "").strip()  # one read from a file may keep its newline on some nodes
-    pace = pace_for(topology.nnodes, options.policy)
+    intervals = intervals_for(topology.nnodes, options.policy)
     node = Node(topology.node_rank, os.uname().nodename)
-    setting = Setting(
-        node, topology.nnodes, os.urandom(12).hex(), options.policy, pace, Seal(secret, topology, log.info), log.info
+    setting = MemberConfig(
+        node,
+        topology.nnodes,
+        os.urandom(12).hex(),
+        options.policy,
+        intervals,
+        MessageSigner(secret, topology, log.info),
+        log.info,
     )
     member = Follower(setting, time.monotonic()) if node.number else Leader(setting, time.monotonic())
     if not topology.coordinator:
@@ -55,5 +61,5 @@ def _join_many(topology: Topology, options: Options, environ: Mapping[str, str])
     elif not secret:
         give_up(member, "SUPERVISE_SECRET is not set", "Set it to the same random text on all nodes.")
     else:
-        return Many(member, Store(topology.coordinator, not node.number, topology.run_id, environ, pace.call))
-    return Many(member, None)
+        return MultiNode(member, Store(topology.coordinator, not node.number, topology.run_id, environ, intervals.call))
+    return MultiNode(member, None)

@@ -7,39 +7,41 @@ from msgspec.structs import replace
 
 from supervise.cluster.absence import NEVER, Absence
 from supervise.cluster.endings import AT_ONCE, Node, for_all_nodes, name_nodes, nodes_lost, prevailing
-from supervise.cluster.member import MAX_NODES_JOURNALLED_WHOLE, POOL, Member, Setting, Wait, end_with
+from supervise.cluster.member import MAX_NODES_JOURNALLED_WHOLE, VERDICT, Member, MemberConfig, QuestionState, end_with
 from supervise.cluster.merging import as_if_stopped, as_last_seen, hold_peaks, merge_nodes
 from supervise.cluster.messages import (
-    BOARD_KEY,
-    Board,
-    Label,
+    LEADER_STATE_KEY,
+    LeaderState,
     Order,
+    PayloadHeader,
     Topic,
     Welcome,
     answer_key,
-    digest_key,
-    parcel_key,
+    node_state_key,
+    payload_key,
     welcome_key,
 )
-from supervise.cluster.node_table import Roster, Seat
+from supervise.cluster.node_table import NodeEntry, NodeTable
 from supervise.model.decision import Action, Decision, Ending, EndKind
 from supervise.model.sample import Sample
 
-ORDERS_ON_BOARD = 6
+ORDERS_KEPT = 6
 
 
 class Leader(Member):
-    def __init__(self, setting: Setting, now: float) -> None:
+    """The protocol of node 0."""
+
+    def __init__(self, setting: MemberConfig, now: float) -> None:
         super().__init__(setting, now)
-        self.roster = Roster(self.nnodes, self.nonce, self.pace, self.seal, now)
-        self.parcels: dict[int, bytes] = {}
-        self._own = self.roster.seats[0]
+        self.table = NodeTable(self.nnodes, self.nonce, self.intervals, self.signer, now)
+        self.payloads: dict[int, bytes] = {}
+        self._own = self.table.entries[0]
         self._own.node = self.node
         self._began = self._judged_at = now
-        self._digest_keys = {digest_key(seat.node.number): seat for seat in self.roster.others}
-        self._parcel_keys = {parcel_key(seat.node.number): seat for seat in self.roster.others}
-        self._status = Board("", 0).status
-        self._orders: deque[Order] = deque(maxlen=ORDERS_ON_BOARD)
+        self._node_state_keys = {node_state_key(entry.node.number): entry for entry in self.table.others}
+        self._payload_keys = {payload_key(entry.node.number): entry for entry in self.table.others}
+        self._status = LeaderState("", 0).status
+        self._orders: deque[Order] = deque(maxlen=ORDERS_KEPT)
         self._answers: dict[str, tuple[Topic, bytes]] = {}
         self._answered_at: dict[str, float] = {}
         self._welcomes: dict[str, bytes] = {}
@@ -56,17 +58,17 @@ class Leader(Member):
 
     def writes(self, now: float) -> dict[str, bytes]:
         writes, self._welcomes = self._welcomes, {}
-        if not self._news and now - self._sent_at < self.pace.beat:
+        if not self._news and now - self._sent_at < self.intervals.beat:
             return writes
         self._sequence += 1
-        awaited = {seat.asking for seat in self.roster.others}
+        awaited = {entry.asking for entry in self.table.others}
         for name, (topic, body) in self._answers.items():
             sent_at = self._answered_at.get(name, NEVER)
-            if sent_at == NEVER or (topic in awaited and now - sent_at >= self.pace.unheard):
-                label = Label(self.nonce, self.nonce, topic, self._sequence)
-                writes[answer_key(name)] = self.seal.wrap(answer_key(name), label, body)
+            if sent_at == NEVER or (topic in awaited and now - sent_at >= self.intervals.unheard):
+                header = PayloadHeader(self.nonce, self.nonce, topic, self._sequence)
+                writes[answer_key(name)] = self.signer.wrap(answer_key(name), header, body)
                 self._answered_at[name] = now
-        board = Board(
+        leader_state = LeaderState(
             self.nonce,
             self._sequence,
             self.round,
@@ -78,25 +80,25 @@ class Leader(Member):
             left=self.left,
         )
         self._sent_at, self._news = now, False
-        return writes | {BOARD_KEY: self.seal.wrap(BOARD_KEY, board)}
+        return writes | {LEADER_STATE_KEY: self.signer.wrap(LEADER_STATE_KEY, leader_state)}
 
     def reads(self) -> list[str]:
-        return [*(key for key, seat in self._parcel_keys.items() if self._has_parcel(seat)), *self._digest_keys]
+        return [*(key for key, entry in self._payload_keys.items() if self._has_payload(entry)), *self._node_state_keys]
 
     def receive(self, values: Mapping[str, bytes], now: float) -> None:
-        self.roster.note_visit(now)
+        self.table.note_visit(now)
         for key, value in values.items():
-            if (seat := self._parcel_keys.get(key)) and self._has_parcel(seat):
-                self._take_parcel(seat, value)
+            if (entry := self._payload_keys.get(key)) and self._has_payload(entry):
+                self._take_payload(entry, value)
         # A node that comes late follows only an END: the dumps before it are long over.
         serial = self._orders[-1].serial - bool(self._end_order()) if self._orders else 0
         for key, value in values.items():
-            if not (seat := self._digest_keys.get(key)) or not self.seal.is_new(key, value):
+            if not (entry := self._node_state_keys.get(key)) or not self.signer.is_new(key, value):
                 continue
-            if (hello := self.roster.take(seat, value, now)) and not self.left:
+            if (hello := self.table.take(entry, value, now)) and not self.left:
                 welcome = Welcome(self.nonce, hello.nonce, self.node.host, self.round, serial)
-                place = welcome_key(seat.node.number)
-                self._welcomes[place] = self.seal.wrap(place, welcome)
+                place = welcome_key(entry.node.number)
+                self._welcomes[place] = self.signer.wrap(place, welcome)
 
     def end_here(self, ending: Ending, now: float) -> None:
         super().end_here(ending, now)
@@ -106,22 +108,22 @@ class Leader(Member):
 
     def ask(self, name: str, body: bytes, within: float, now: float) -> None:
         super().ask(name, body, within, now)
-        self.parcels, self._told_of_wait = {}, False
+        self.payloads, self._told_of_wait = {}, False
 
-    def wait(self, now: float) -> Wait:
+    def wait(self, now: float) -> QuestionState:
         assert self.asking
-        starting = not self.outcome and self.asking.name != POOL
+        starting = not self.outcome and self.asking.name != VERDICT
         if self.cut_off or self.signalled or (starting and self._called_off()):
-            return Wait.HOPELESS
-        awaited = [seat.node for seat in self.roster.others if self._is_awaited(seat, starting, now)]
+            return QuestionState.HOPELESS
+        awaited = [entry.node for entry in self.table.others if self._is_awaited(entry, starting, now)]
         waited = now - self._asked_at
         if awaited and waited < self._within:
-            if starting and waited > self.pace.lost and not self._told_of_wait:
+            if starting and waited > self.intervals.lost and not self._told_of_wait:
                 self._told_of_wait = True
                 self.info(f"waiting for {name_nodes(awaited)}{self._why_not()}.")
-            return Wait.PENDING
+            return QuestionState.PENDING
         self._answering = True
-        return Wait.READY if self.parcels or not self.trouble else Wait.HOPELESS
+        return QuestionState.READY if self.payloads or not self.trouble else QuestionState.HOPELESS
 
     def answer(self, body: bytes) -> None:
         assert self.asking
@@ -131,29 +133,29 @@ class Leader(Member):
 
     def close_question(self, now: float) -> None:
         super().close_question(now)
-        self.parcels, self._answering = {}, False
+        self.payloads, self._answering = {}, False
 
     def may_go(self, now: float) -> bool:
         """The store goes with us, and the last order or answer with it."""
         if self.cut_off or self.trouble:
             return True
         return all(
-            seat.left or self._is_done(seat) or not self.roster.is_heard(seat, now) for seat in self.roster.others
+            entry.left or self._is_done(entry) or not self.table.is_heard(entry, now) for entry in self.table.others
         )
 
-    def _is_done(self, seat: Seat) -> bool:
+    def _is_done(self, entry: NodeEntry) -> bool:
         """Having been signalled it needs nothing more from us."""
-        return bool(seat.ended and seat.ended.ending.kind is EndKind.SIGNALLED)
+        return bool(entry.ended and entry.ended.ending.kind is EndKind.SIGNALLED)
 
-    def _confer(self, sample: Sample, now: float) -> tuple[Sample, Decision]:
+    def _decide(self, sample: Sample, now: float) -> tuple[Sample, Decision]:
         self._own.motion.see(sample, now)
         self._unjudged.append(sample)
-        self.roster.dump_requested |= sample.dump_requested
-        if self._whole and now - self._judged_at < self.pace.judging and not self._end_order():
+        self.table.dump_requested |= sample.dump_requested
+        if self._whole and now - self._judged_at < self.intervals.judging and not self._end_order():
             return self._whole, self._status
         self._own.sample, self._own.sampled_at, self._judged_at = hold_peaks(self._unjudged), now, now
         self._unjudged = []
-        absences = self.roster.absences(now)
+        absences = self.table.absences(now)
         self._report(absences, now)
         self._whole = self._merge(absences, now, self.nnodes <= MAX_NODES_JOURNALLED_WHOLE)
         if not self._end_order():
@@ -167,11 +169,11 @@ class Leader(Member):
 
     def _judge_whole(self, whole: Sample, absences: Mapping[Node, Absence], now: float) -> tuple[Sample, Decision]:
         ending, deciding = self._ending(absences, now)
-        requested, self.roster.dump_requested = self.roster.dump_requested, False
+        requested, self.table.dump_requested = self.table.dump_requested, False
         judged = whole = replace(whole, ending=ending, blind=whole.blind or deciding, dump_requested=requested)
         stalled = self._status.stalled_for
         # Records that have proved nothing for long will hardly start to.
-        proof_is_due = stalled and now - self._proved_at >= self.pace.proving * min(max(stalled / 15, 1), 4)
+        proof_is_due = stalled and now - self._proved_at >= self.intervals.proving * min(max(stalled / 15, 1), 4)
         if proof_is_due and self.nnodes > MAX_NODES_JOURNALLED_WHOLE:
             judged, self._proved_at = replace(whole, ranks=self._merge(absences, now, True).ranks), now
         suspects = tuple(node for node, absence in absences.items() if absence.explains_a_stall and not ending)
@@ -179,58 +181,59 @@ class Leader(Member):
 
     def _merge(self, absences: Mapping[Node, Absence], now: float, with_records: bool) -> Sample:
         samples, blind = [], False
-        for seat in self.roster.seats:
-            absence = absences.get(seat.node)
+        for entry in self.table.entries:
+            absence = absences.get(entry.node)
             if absence:
                 blind |= not absence.explains_a_stall
-            elif not seat.ended:
-                blind |= now - seat.sampled_at > self.pace.unheard
-            if seat.sample is None:
+            elif not entry.ended:
+                blind |= now - entry.sampled_at > self.intervals.unheard
+            if entry.sample is None:
                 continue
-            if absence is Absence.WITH_THE_JOB or (seat.ended and seat.nonce and not self.roster.is_heard(seat, now)):
-                samples.append(as_if_stopped(seat.sample))
+            if absence is Absence.WITH_THE_JOB or (entry.ended and entry.nonce and not self.table.is_heard(entry, now)):
+                samples.append(as_if_stopped(entry.sample))
             elif absence:  # and without its records, which are too old to prove anything
-                samples.append(as_last_seen(seat.sample))
+                samples.append(as_last_seen(entry.sample))
             else:
-                samples.append(self.roster.with_records(seat, seat.sample) if with_records else seat.sample)
+                samples.append(self.table.with_records(entry, entry.sample) if with_records else entry.sample)
         whole = merge_nodes(samples)
         return replace(whole, blind=whole.blind or blind)
 
     def _ending(self, absences: Mapping[Node, Absence], now: float) -> tuple[Ending | None, bool]:
         """The job's ending, and whether one is certain but still being weighed."""
-        endings = [seat.ended for seat in self.roster.seats if seat.ended]
+        endings = [entry.ended for entry in self.table.entries if entry.ended]
         if not endings:
             return None, False
         first = prevailing(endings)
         kind = first.ending.kind
-        rest = [seat for seat in self.roster.seats if not seat.ended]
-        if kind is EndKind.FINISHED and any(self._may_yet_end(seat, now) for seat in rest):
+        rest = [entry for entry in self.table.entries if not entry.ended]
+        if kind is EndKind.FINISHED and any(self._may_yet_end(entry, now) for entry in rest):
             return None, False
         if kind is EndKind.CRASHED and not self.cut_off:
             # Ranks die of a lost peer sooner than its silence shows: first hear from everybody.
             unsure = any(
-                seat.heard_at < first.at + self.pace.beat and absences.get(seat.node, Absence.RECENT) is Absence.RECENT
-                for seat in rest
-                if seat is not self._own
+                entry.heard_at < first.at + self.intervals.beat
+                and absences.get(entry.node, Absence.RECENT) is Absence.RECENT
+                for entry in rest
+                if entry is not self._own
             )
-            if unsure and now - first.at < self.pace.lost + self.pace.unheard:
+            if unsure and now - first.at < self.intervals.lost + self.intervals.unheard:
                 return None, True
             if lost := self._behind_crash(absences, first.at):
                 self.lost = lost
                 return nodes_lost(lost, f"then {for_all_nodes(first).reason}"), False
         return for_all_nodes(first), False
 
-    def _may_yet_end(self, seat: Seat, now: float) -> bool:
-        return seat is self._own or not (self.cut_off or self.roster.is_gone(seat, now))
+    def _may_yet_end(self, entry: NodeEntry, now: float) -> bool:
+        return entry is self._own or not (self.cut_off or self.table.is_gone(entry, now))
 
     def _behind_crash(self, absences: Mapping[Node, Absence], crashed_at: float) -> tuple[Node, ...]:
         """A job that fails at once did not fail for want of a node that is yet to come."""
-        waited = crashed_at - self._began > self.pace.lost
+        waited = crashed_at - self._began > self.intervals.lost
         return tuple(node for node, absence in absences.items() if absence.explains_a_crash and (node.host or waited))
 
     def _order(self, decision: Decision) -> None:
         serial = self._orders[-1].serial + 1 if self._orders else 1
-        detailed = () if decision.action is Action.WARN else self.roster.standing_out()
+        detailed = () if decision.action is Action.WARN else self.table.standing_out()
         self._orders.append(Order(serial, self.round, decision, detailed))
         self._news = True
 
@@ -239,39 +242,39 @@ class Leader(Member):
         return last if last and last.round == self.round and last.decision.action is Action.END else None
 
     def _called_off(self) -> bool:
-        return any(seat.ended and seat.ended.ending.kind is EndKind.SIGNALLED for seat in self.roster.seats)
+        return any(entry.ended and entry.ended.ending.kind is EndKind.SIGNALLED for entry in self.table.entries)
 
-    def _is_awaited(self, seat: Seat, starting: bool, now: float) -> bool:
+    def _is_awaited(self, entry: NodeEntry, starting: bool, now: float) -> bool:
         assert self.asking
-        if seat.node.number in self.parcels or seat.round > self.round:
+        if entry.node.number in self.payloads or entry.round > self.round:
             return False
         if starting:  # one that left may be replaced; one that is already running has nothing to settle
-            return seat.sample is None
-        if self.asking.name == POOL and (seat.alone or not seat.sample):
+            return entry.sample is None
+        if self.asking.name == VERDICT and (entry.alone or not entry.sample):
             return False
-        return not self.roster.is_gone(seat, now) and not self._is_done(seat)
+        return not self.table.is_gone(entry, now) and not self._is_done(entry)
 
-    def _has_parcel(self, seat: Seat) -> bool:
-        return bool(self.asking) and seat.asking == self.asking and seat.node.number not in self.parcels
+    def _has_payload(self, entry: NodeEntry) -> bool:
+        return bool(self.asking) and entry.asking == self.asking and entry.node.number not in self.payloads
 
-    def _take_parcel(self, seat: Seat, value: bytes) -> None:
-        key = parcel_key(seat.node.number)
-        if self.seal.is_new(key, value) and (opened := self.seal.unwrap(key, value, Label)):
-            label, body = opened
-            if (label.meeting, label.nonce) != (self.nonce, seat.nonce):
-                self.seal.ignore("replayed", key)
-            elif label.topic == self.asking:
-                self.parcels[seat.node.number] = body
+    def _take_payload(self, entry: NodeEntry, value: bytes) -> None:
+        key = payload_key(entry.node.number)
+        if self.signer.is_new(key, value) and (opened := self.signer.unwrap(key, value, PayloadHeader)):
+            header, body = opened
+            if (header.session, header.nonce) != (self.nonce, entry.nonce):
+                self.signer.ignore("replayed", key)
+            elif header.topic == self.asking:
+                self.payloads[entry.node.number] = body
 
     def _next_round(self, now: float) -> None:
         super()._next_round(now)
-        self.roster.next_round()
+        self.table.next_round()
         self._whole, self._unjudged = None, []
-        self._status = Board("", 0).status
+        self._status = LeaderState("", 0).status
 
     def _report(self, absences: Mapping[Node, Absence], now: float) -> None:
-        seats = self.roster.seats
-        silent = frozenset(node for node in absences if self.roster.is_gone(seats[node.number], now))
+        entries = self.table.entries
+        silent = frozenset(node for node in absences if self.table.is_gone(entries[node.number], now))
         if self.cut_off or silent == self._reported:
             return
         if silent - (self._reported or frozenset()):

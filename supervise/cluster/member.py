@@ -10,38 +10,44 @@ from msgspec.structs import replace
 
 from supervise.cluster.absence import NEVER
 from supervise.cluster.endings import Ended, Node, nodes_lost, outranks
-from supervise.cluster.intervals import TICK, Pace
+from supervise.cluster.intervals import TICK, Intervals
 from supervise.cluster.messages import Topic
-from supervise.cluster.signing import Seal
-from supervise.judge.stall import Watch, judge
+from supervise.cluster.signing import MessageSigner
+from supervise.judge.stall import JudgeState, judge
 from supervise.model.decision import Action, Decision, Ending, EndKind
 from supervise.model.policy import Policy
 from supervise.model.sample import Sample
 
-POOL = "verdict"
+VERDICT = "verdict"
 # Every rank's records list the ranks of its groups, so a journal of them grows with the square of the job.
 MAX_NODES_JOURNALLED_WHOLE = 8
 
 
-class Setting(NamedTuple):
+class MemberConfig(NamedTuple):
+    """What a node knows before it has met the others."""
+
     node: Node
     nnodes: int
     nonce: str
     policy: Policy
-    pace: Pace
-    seal: Seal
+    intervals: Intervals
+    signer: MessageSigner
     info: Callable[[str], None]  # the log's; given, so that a simulation can tell the nodes apart
 
 
-class Wait(Enum):
+class QuestionState(Enum):
+    """Whether the answer to an open question has come, or still can."""
+
     PENDING = "pending"
     READY = "ready"
     HOPELESS = "hopeless"
 
 
 class Member(ABC):
-    def __init__(self, setting: Setting, now: float) -> None:
-        self.node, self.nnodes, self.nonce, self.policy, self.pace, self.seal, self.info = setting
+    """One node's side of the protocol. A round is one attempt; a session lasts as long as node 0 does."""
+
+    def __init__(self, setting: MemberConfig, now: float) -> None:
+        self.node, self.nnodes, self.nonce, self.policy, self.intervals, self.signer, self.info = setting
         self.round = 0
         self.ended: Ended | None = None  # this node's own reason to end the round
         self.outcome: Decision | None = None  # the END that the runtime was given
@@ -51,7 +57,7 @@ class Member(ABC):
         self.trouble = ""  # why the store cannot be used
         self.cut_off = False  # and never will be
         self.left = False
-        self._watch = Watch()
+        self._state = JudgeState()
         self._attempt: int | None = None
         self._asked: Counter[str] = Counter()
         self._serial = 0  # of the last order that the runtime was given
@@ -73,10 +79,10 @@ class Member(ABC):
         """What a successful visit fetched."""
 
     @abstractmethod
-    def _confer(self, sample: Sample, now: float) -> tuple[Sample, Decision]: ...
+    def _decide(self, sample: Sample, now: float) -> tuple[Sample, Decision]: ...
 
     @abstractmethod
-    def wait(self, now: float) -> Wait:
+    def wait(self, now: float) -> QuestionState:
         """How the open question stands."""
 
     @abstractmethod
@@ -90,14 +96,14 @@ class Member(ABC):
     @property
     def visits_each_tick(self) -> bool:
         """A large job's nodes leave the store alone between polls, unless they have news."""
-        return self._news or self.pace.poll <= TICK
+        return self._news or self.intervals.poll <= TICK
 
     @property
     def signalled(self) -> bool:
         endings = (self.ended and self.ended.ending, self.outcome and self.outcome.ending)
         return any(ending and ending.kind is EndKind.SIGNALLED for ending in endings)
 
-    def confer(self, sample: Sample, now: float) -> tuple[Sample, Decision]:
+    def decide(self, sample: Sample, now: float) -> tuple[Sample, Decision]:
         if self.outcome and sample.attempt != self._attempt:
             self._next_round(now)
         self._attempt = sample.attempt
@@ -105,7 +111,7 @@ class Member(ABC):
             self.end_here(sample.ending, now)
         if self.outcome:
             return sample, self.outcome
-        judged, decision = self._confer(sample, now)
+        judged, decision = self._decide(sample, now)
         if decision.action is Action.END:
             self.outcome = decision
         return judged, decision
@@ -118,12 +124,12 @@ class Member(ABC):
     def ask(self, name: str, body: bytes, within: float, now: float) -> None:
         """Open a question that every node asks at this point. A verdict belongs to the order that called for it."""
         self._asked[name] += 1
-        self.asking = Topic(name, self.round, self._serial if name == POOL else self._asked[name])
+        self.asking = Topic(name, self.round, self._serial if name == VERDICT else self._asked[name])
         self._asked_at, self._within, self._news = now, within, True
 
     def close_question(self, now: float) -> None:
         """The first thing settled after an END, other than its verdict, closes the round."""
-        if self.outcome and self.asking and self.asking.name != POOL and not self.signalled:
+        if self.outcome and self.asking and self.asking.name != VERDICT and not self.signalled:
             self._next_round(now)
         self.asking = None
 
@@ -134,12 +140,12 @@ class Member(ABC):
         self.round += 1
         self.ended = self.outcome = None
         self.lost = ()
-        self._watch = Watch()
+        self._state = JudgeState()
         self._asked.clear()
 
     def _judge(self, sample: Sample, suspects: tuple[Node, ...]) -> Decision:
         """With nodes standing in for silent ones, what the judge calls a hang is their loss."""
-        self._watch, decision = judge(self._watch, sample, self.policy)
+        self._state, decision = judge(self._state, sample, self.policy)
         if not sample.ending:
             self.lost = ()
         if suspects and decision.ending and decision.ending.kind is EndKind.HUNG:

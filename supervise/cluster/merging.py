@@ -1,4 +1,4 @@
-"""Many samples as one: a node's last few for its digest, and all nodes' for the judge."""
+"""Many samples as one: a node's last few for its state, and all nodes' for the judge."""
 
 from collections.abc import Callable, Sequence
 from itertools import chain
@@ -24,7 +24,7 @@ def merge_nodes(samples: Sequence[Sample]) -> Sample:
 
 
 def hold_peaks(samples: Sequence[Sample]) -> Sample:
-    """The last sample with the most work that any of them saw, so that a digest overwritten unread hides no life."""
+    """The last sample with the most work that any of them saw, so that a state overwritten unread hides no life."""
     ranks = {rank.pid: rank for rank in samples[-1].ranks}
     for earlier in chain.from_iterable(sample.ranks for sample in samples[:-1]):
         if rank := ranks.get(earlier.pid):

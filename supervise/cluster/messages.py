@@ -5,19 +5,19 @@ from supervise.model.decision import Action, Decision, Ending
 from supervise.model.record import Record
 
 SCHEMA = 1
-BOARD_KEY = "board"
+LEADER_STATE_KEY = "leader"
 
 
-def digest_key(node: int) -> str:
-    return f"digest/{node}"
+def node_state_key(node: int) -> str:
+    return f"state/{node}"
 
 
 def welcome_key(node: int) -> str:
     return f"welcome/{node}"
 
 
-def parcel_key(node: int) -> str:
-    return f"parcel/{node}"
+def payload_key(node: int) -> str:
+    return f"payload/{node}"
 
 
 def answer_key(name: str) -> str:
@@ -25,35 +25,35 @@ def answer_key(name: str) -> str:
 
 
 class Topic(Record, frozen=True):
-    """One question to all nodes. Rounds count the attempts of this meeting, whatever each run directory calls them."""
+    """One question to all nodes. Rounds count the attempts of this session, whatever each run directory calls them."""
 
     name: str
     round: int
     number: int
 
 
-class Digest(Record, frozen=True):
-    """A node's state, which it overwrites at each beat. Until it names node 0's meeting it only asks to be let in."""
+class NodeState(Record, frozen=True):
+    """A node's state, which it overwrites at each beat. Until it names node 0's session it only asks to be let in."""
 
     nonce: str  # drawn by the sender at its start
     sequence: int
     host: str
-    meeting: str = ""  # node 0's nonce: a digest of another run cannot hold it
+    session: str = ""  # node 0's nonce: a state of another run cannot hold it
     round: int = 0
     sample: PackedSample | None = None
     sample_age: float = 0.0
     dump_requests: int = 0
     ending: Ending | None = None
     ending_age: float = 0.0
-    asking: Topic | None = None  # its parcel is in the store
+    asking: Topic | None = None  # its payload is in the store
     alone: bool = False  # it ended this round without an order
     left: bool = False
 
 
 class Welcome(Record, frozen=True):
-    """Tells a node which meeting is the live one: a message of another run cannot hold its nonce."""
+    """Tells a node which session is the live one: a message of another run cannot hold its nonce."""
 
-    meeting: str
+    session: str
     nonce: str
     host: str
     round: int
@@ -61,16 +61,18 @@ class Welcome(Record, frozen=True):
 
 
 class Order(Record, frozen=True):
+    """A decision of node 0 that every node carries out."""
+
     serial: int
     round: int
     decision: Decision
     detailed: tuple[int, ...] = ()  # the nodes that stand out, whose captures are wanted whole
 
 
-class Board(Record, frozen=True):
+class LeaderState(Record, frozen=True):
     """Node 0's state, which it overwrites at each beat."""
 
-    meeting: str
+    session: str
     sequence: int
     round: int = 0
     running: bool = False  # the round is being judged
@@ -81,10 +83,10 @@ class Board(Record, frozen=True):
     left: bool = False
 
 
-class Label(Record, frozen=True):
-    """Heads a parcel or an answer."""
+class PayloadHeader(Record, frozen=True):
+    """Heads a payload or an answer."""
 
-    meeting: str
+    session: str
     nonce: str
     topic: Topic
     sequence: int  # makes each repetition news

@@ -1,4 +1,4 @@
-"""The crew of a job on many nodes: a thread that carries a member's messages, and the waits around its questions."""
+"""Many nodes: a thread that carries a member's messages, and the waits around its questions."""
 
 import re
 import signal
@@ -10,11 +10,11 @@ import msgspec
 from msgspec.structs import replace
 
 from supervise import log
-from supervise.cluster.coordinator import Answer, Crew, Mine
+from supervise.cluster.coordinator import Answer, Coordinator, Mine
 from supervise.cluster.endings import name_nodes
 from supervise.cluster.follower import Follower
 from supervise.cluster.leader import Leader
-from supervise.cluster.member import POOL, Wait
+from supervise.cluster.member import VERDICT, QuestionState
 from supervise.cluster.packing import PackedCapture, Unpacker
 from supervise.cluster.signing import MAX_BODY_BYTES, deflate, inflate
 from supervise.cluster.store import NoTorch, Store, StoreDown
@@ -27,7 +27,7 @@ from supervise.model.sample import Sample
 from supervise.model.verdict import Verdict
 from supervise.system.linux import return_free_heap
 
-POOL_WITHIN = 45.0  # for the slowest node's capture
+VERDICT_TIMEOUT = 45.0  # for the slowest node's capture
 LINGER = 10.0
 LINGER_WHEN_SIGNALLED = 2.0
 RETRY_AFTER = (0.25, 0.25, 0.5, 0.5, 1.0)
@@ -36,7 +36,9 @@ LOOK_EVERY = 0.1
 KEYS_PER_CALL = 128
 
 
-class Many(Crew):
+class MultiNode(Coordinator):
+    """The Coordinator of a job on several nodes."""
+
     def __init__(self, member: Leader | Follower, store: Store | None) -> None:
         self._member = member
         self._store = store
@@ -47,18 +49,18 @@ class Many(Crew):
         if store:
             threading.Thread(target=self._carry, args=(store,), name="store", daemon=True).start()
 
-    def confer(self, sample: Sample) -> tuple[Sample, Decision]:
+    def decide(self, sample: Sample) -> tuple[Sample, Decision]:
         with self._changed:
             self._heed_interruption()
-            conferred = self._member.confer(_with_host(sample, self._member.node.host), time.monotonic())
+            decided = self._member.decide(_with_host(sample, self._member.node.host), time.monotonic())
         if self._member.visits_each_tick:
             self._wake.set()
-        return conferred
+        return decided
 
     def interrupt(self, ending: Ending) -> None:
         self._interruption = ending
 
-    def settle(
+    def agree(
         self,
         topic: str,
         mine: Mine,
@@ -73,13 +75,13 @@ class Many(Crew):
                 return None
             if isinstance(member, Follower):
                 return self._read(member.answer or b"", types[1])
-            brought = {node: self._read(body, types[0]) for node, body in self._parcels(member)}
+            brought = {node: self._read(body, types[0]) for node, body in self._payloads(member)}
             answer = decide({0: mine} | {node: theirs for node, theirs in brought.items() if theirs is not None})
             return answer if self._answer(member, answer) else None
         finally:
             self._close_question()
 
-    def pool(
+    def gather_verdict(
         self, topic: str, capture: Capture, conclude: Callable[[list[Capture]], Verdict]
     ) -> tuple[list[Capture], Verdict]:
         member = self._member
@@ -87,8 +89,8 @@ class Many(Crew):
         try:
             if isinstance(member, Leader):
                 return self._gather(member, capture, conclude)
-            parcel = pack_within_budget(capture, member.nnodes, member.detailed)
-            if self._ask(POOL, parcel, POOL_WITHIN) and (verdict := self._read(member.answer or b"", Verdict)):
+            payload = pack_within_budget(capture, member.nnodes, member.detailed)
+            if self._ask(VERDICT, payload, VERDICT_TIMEOUT) and (verdict := self._read(member.answer or b"", Verdict)):
                 return [capture], verdict
             captures = [mark_gaps(capture, "the other nodes: node 0 did not answer", member.lost)]
             return captures, temper(conclude(captures), captures)
@@ -111,21 +113,21 @@ class Many(Crew):
             self._closed = True
         if self._store:
             self._store.kill()
-        if ignored := member.seal.ignored:
+        if ignored := member.signer.ignored:
             member.info(f"messages ignored: {', '.join(f'{count} {why}' for why, count in sorted(ignored.items()))}.")
 
     def _gather(
         self, leader: Leader, own: Capture, conclude: Callable[[list[Capture]], Verdict]
     ) -> tuple[list[Capture], Verdict]:
-        self._ask(POOL, b"", POOL_WITHIN)
+        self._ask(VERDICT, b"", VERDICT_TIMEOUT)
         unpacker, theirs = Unpacker(), {}
-        for node, body in self._parcels(leader):
+        for node, body in self._payloads(leader):
             try:
                 theirs[node] = unpacker.capture(msgspec.json.decode(inflate(body), type=PackedCapture))
             except ValueError:
                 log.note_error()
-                leader.seal.ignore("garbled", f"the capture of node {node}")
-        absent = [seat.node for seat in leader.roster.others if seat.node.number not in theirs]
+                leader.signer.ignore("garbled", f"the capture of node {node}")
+        absent = [entry.node for entry in leader.table.others if entry.node.number not in theirs]
         captures = [mark_gaps(own, name_nodes(absent), leader.lost), *map(filed_by_node, theirs.values())]
         return_free_heap()  # the rules' objects come from Python's arenas, and could not reuse it
         verdict = temper(conclude(captures), captures) if absent else conclude(captures)
@@ -142,21 +144,21 @@ class Many(Crew):
             self._wake.set()
             while not self._closed:
                 self._heed_interruption()
-                if (state := member.wait(time.monotonic())) is not Wait.PENDING:
-                    return state is Wait.READY
+                if (state := member.wait(time.monotonic())) is not QuestionState.PENDING:
+                    return state is QuestionState.READY
                 self._changed.wait(LOOK_EVERY)
         return False
 
-    def _parcels(self, leader: Leader) -> list[tuple[int, bytes]]:
+    def _payloads(self, leader: Leader) -> list[tuple[int, bytes]]:
         with self._changed:
-            return sorted((node, body) for node, body in leader.parcels.items() if body)
+            return sorted((node, body) for node, body in leader.payloads.items() if body)
 
     def _read(self, body: bytes, kind: type[Answer]) -> Answer | None:
         try:
             return msgspec.json.decode(inflate(body), type=kind)
         except ValueError:
             log.note_error()
-            self._member.seal.ignore("garbled", f"a {getattr(kind, '__name__', 'value')}")
+            self._member.signer.ignore("garbled", f"a {getattr(kind, '__name__', 'value')}")
             return None
 
     def _answer(self, leader: Leader, answer: object) -> bool:
@@ -214,7 +216,7 @@ class Many(Crew):
         with self._changed:
             self._heed_interruption()
             writes, reads = member.writes(time.monotonic()), member.reads()
-        # In batches, so that a large job's digests are never all held at once.
+        # In batches, so that a large job's states are never all held at once.
         for first in range(0, max(len(reads), 1), KEYS_PER_CALL):
             values = store.exchange({} if first else writes, reads[first : first + KEYS_PER_CALL])
             with self._changed:
@@ -225,10 +227,10 @@ class Many(Crew):
 
     def _rest(self) -> None:
         member = self._member
-        time.sleep(member.pace.hurry)
+        time.sleep(member.intervals.hurry)
         if not member.hurried:
-            poll = member.pace.leaders_poll if isinstance(member, Leader) else member.pace.poll
-            self._wake.wait(poll - member.pace.hurry)
+            poll = member.intervals.leaders_poll if isinstance(member, Leader) else member.intervals.poll
+            self._wake.wait(poll - member.intervals.hurry)
         self._wake.clear()
 
     def _note_trouble(self, why: str) -> None:

@@ -1,4 +1,4 @@
-"""Node 0's record of every node: who holds each seat, what it last said, and what its silence means."""
+"""Node 0's record of every node: who holds each node rank, what it last said, and what its silence means."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from supervise import log
 from supervise.cluster.absence import NEVER, Absence, Motion, weigh
 from supervise.cluster.endings import Ended, Node
-from supervise.cluster.intervals import Pace, Stopwatch
-from supervise.cluster.member import POOL
-from supervise.cluster.messages import Digest, Topic, digest_key
+from supervise.cluster.intervals import Intervals, Stopwatch
+from supervise.cluster.member import VERDICT
+from supervise.cluster.messages import NodeState, Topic, node_state_key
 from supervise.cluster.packing import Unpacker
-from supervise.cluster.signing import Seal
+from supervise.cluster.signing import MessageSigner
 from supervise.model.sample import Sample
 
 # After the store comes back every node has to notice, replace its sidecar and connect again.
@@ -19,12 +19,14 @@ MAX_DETAILED = 8
 
 
 @dataclass(slots=True)
-class Seat:
+class NodeEntry:
+    """What node 0 last heard from one node rank."""
+
     node: Node
     nonce: str = ""
     sequence: int = 0
     heard_at: float = NEVER
-    listened: float = 0.0  # the roster's two stopwatches at that time
+    listened: float = 0.0  # the table's two stopwatches at that time
     awake: float = 0.0
     jammed: bool = False  # something unreadable came in its name
     round: int = 0
@@ -40,13 +42,15 @@ class Seat:
     motion: Motion = field(default_factory=Motion)
 
 
-class Roster:
-    def __init__(self, nnodes: int, meeting: str, pace: Pace, seal: Seal, now: float) -> None:
-        self.seats = [Seat(Node(number, "")) for number in range(nnodes)]
-        self.others = self.seats[1:]
+class NodeTable:
+    """An entry for each node rank."""
+
+    def __init__(self, nnodes: int, session: str, intervals: Intervals, signer: MessageSigner, now: float) -> None:
+        self.entries = [NodeEntry(Node(number, "")) for number in range(nnodes)]
+        self.others = self.entries[1:]
         self.round = 0
         self.dump_requested = False
-        self._meeting, self._pace, self._seal = meeting, pace, seal
+        self._session, self._intervals, self._signer = session, intervals, signer
         self._awake = Stopwatch(now)
         self._listening = Stopwatch(now)
         self._back_at, self._lenient_until = NEVER, 0.0  # of the last outage
@@ -55,106 +59,114 @@ class Roster:
 
     def note_visit(self, now: float) -> None:
         """Silence counts only while the store works."""
-        outage = now - self._listening.read_at > self._pace.unheard
+        outage = now - self._listening.read_at > self._intervals.unheard
         self._listening.advance(now)
         self._awake.advance(now)
         if outage:
-            self._back_at, self._lenient_until = now, self._listening.elapsed + RECONNECTING_FACTOR * self._pace.lost
+            self._back_at, self._lenient_until = (
+                now,
+                self._listening.elapsed + RECONNECTING_FACTOR * self._intervals.lost,
+            )
 
     def next_round(self) -> None:
         self.round += 1
-        for seat in self.seats:
-            seat.sample, seat.sampled_at, seat.ended, seat.motion = None, NEVER, None, Motion()
+        for entry in self.entries:
+            entry.sample, entry.sampled_at, entry.ended, entry.motion = None, NEVER, None, Motion()
 
-    def take(self, seat: Seat, value: bytes, now: float) -> Digest | None:
-        """Read what is under a seat's key. Returns the digest if its sender is to be welcomed."""
-        key = digest_key(seat.node.number)
-        if not (opened := self._seal.unwrap(key, value, Digest)):
-            seat.jammed = True
+    def take(self, entry: NodeEntry, value: bytes, now: float) -> NodeState | None:
+        """Read what is under a node rank's key. Returns the state if its sender is to be welcomed."""
+        key = node_state_key(entry.node.number)
+        if not (opened := self._signer.unwrap(key, value, NodeState)):
+            entry.jammed = True
             return None
-        digest = opened[0]
-        newcomer = digest.nonce != seat.nonce
-        stale = (self.is_heard(seat, now) and not seat.left) if newcomer else digest.sequence <= seat.sequence
-        if stale or digest.nonce in self._retired:
-            self._seal.ignore("replayed", key)
+        node_state = opened[0]
+        newcomer = node_state.nonce != entry.nonce
+        stale = (self.is_heard(entry, now) and not entry.left) if newcomer else node_state.sequence <= entry.sequence
+        if stale or node_state.nonce in self._retired:
+            self._signer.ignore("replayed", key)
             return None
-        if newcomer and not self._is_open(seat, digest):
+        if newcomer and not self._is_open(entry, node_state):
             return None
-        if digest.meeting != self._meeting:
-            return digest
-        self._record(seat, digest, now)
+        if node_state.session != self._session:
+            return node_state
+        self._record(entry, node_state, now)
         return None
 
-    def with_records(self, seat: Seat, sample: Sample) -> Sample:
+    def with_records(self, entry: NodeEntry, sample: Sample) -> Sample:
         try:
-            return self._unpacker.with_records(sample, seat.records) if seat.records else sample
+            return self._unpacker.with_records(sample, entry.records) if entry.records else sample
         except ValueError:
             log.note_error()
-            self._seal.ignore("garbled", digest_key(seat.node.number))
+            self._signer.ignore("garbled", node_state_key(entry.node.number))
             return sample
 
-    def is_heard(self, seat: Seat, now: float) -> bool:
-        return now - seat.heard_at <= self._pace.unheard
+    def is_heard(self, entry: NodeEntry, now: float) -> bool:
+        return now - entry.heard_at <= self._intervals.unheard
 
-    def is_gone(self, seat: Seat, now: float) -> bool:
+    def is_gone(self, entry: NodeEntry, now: float) -> bool:
         """Not worth waiting for, whether the fault is its own or the store's."""
         self._awake.advance(now)
-        return seat.left or self._awake.elapsed - seat.awake > self._pace.lost
+        return entry.left or self._awake.elapsed - entry.awake > self._intervals.lost
 
     def absences(self, now: float) -> dict[Node, Absence]:
         """Of the nodes that are silent with their job not known to have ended."""
-        silent = [seat for seat in self.others if not seat.ended and not self.is_heard(seat, now)]
+        silent = [entry for entry in self.others if not entry.ended and not self.is_heard(entry, now)]
         if not silent:
             return {}
-        numbers = {seat.node.number for seat in silent}
-        witnesses = [seat.motion for seat in self.seats if seat.node.number not in numbers]
+        numbers = {entry.node.number for entry in silent}
+        witnesses = [entry.motion for entry in self.entries if entry.node.number not in numbers]
         counted_at = max(motion.counted_at for motion in witnesses)
         # Where nothing is counted, output has to do, but a launcher's banner does not show that its peers came.
         printed_at = counted_at if counted_at > NEVER else max(motion.moved_at for motion in witnesses)
-        return {seat.node: self._weigh(seat, printed_at if seat.sample else counted_at) for seat in silent}
+        return {entry.node: self._weigh(entry, printed_at if entry.sample else counted_at) for entry in silent}
 
     def standing_out(self) -> tuple[int, ...]:
         """The nodes likeliest to hold the culprit: the first to end, then those whose ranks are unlike the others'."""
         kinds = {
-            seat.node.number: frozenset((rank.gone, rank.look and rank.look.waiting) for rank in seat.sample.ranks)
-            for seat in self.seats
-            if seat.sample
+            entry.node.number: frozenset((rank.gone, rank.look and rank.look.waiting) for rank in entry.sample.ranks)
+            for entry in self.entries
+            if entry.sample
         }
         counts = Counter(kinds.values())
-        ended = sorted((seat.ended.at, seat.node.number) for seat in self.seats if seat.ended)
+        ended = sorted((entry.ended.at, entry.node.number) for entry in self.entries if entry.ended)
         rare = sorted(kinds, key=lambda number: counts[kinds[number]])
         chosen = [number for _, number in ended[: MAX_DETAILED // 2]] + rare[:MAX_DETAILED]
         return tuple(dict.fromkeys(chosen))[:MAX_DETAILED]
 
-    def _weigh(self, seat: Seat, moved_here: float) -> Absence:
-        if seat.jammed and not seat.nonce:
+    def _weigh(self, entry: NodeEntry, moved_here: float) -> Absence:
+        if entry.jammed and not entry.nonce:
             return Absence.OUTLIVED  # somebody is there, perhaps with another secret
-        reconnecting = seat.heard_at < self._back_at and self._listening.elapsed < self._lenient_until
-        long_enough = self._listening.elapsed >= seat.listened + self._pace.lost and not reconnecting
-        return weigh(seat.heard_at, long_enough, moved_here, seat.motion.moved_at, self._pace)
+        reconnecting = entry.heard_at < self._back_at and self._listening.elapsed < self._lenient_until
+        long_enough = self._listening.elapsed >= entry.listened + self._intervals.lost and not reconnecting
+        return weigh(entry.heard_at, long_enough, moved_here, entry.motion.moved_at, self._intervals)
 
-    def _is_open(self, seat: Seat, digest: Digest) -> bool:
-        """A replacement waits for the next meeting, unless the job went on with it, as under an elastic launcher."""
-        if seat.sample is None:
+    def _is_open(self, entry: NodeEntry, node_state: NodeState) -> bool:
+        """A replacement waits for the next session, unless the job went on with it, as under an elastic launcher."""
+        if entry.sample is None:
             return True
-        return digest.sample is not None and self.seats[0].motion.counted_at > seat.heard_at + self._pace.unheard
+        return (
+            node_state.sample is not None
+            and self.entries[0].motion.counted_at > entry.heard_at + self._intervals.unheard
+        )
 
-    def _record(self, seat: Seat, digest: Digest, now: float) -> None:
-        current = digest.round == self.round
-        if digest.nonce != seat.nonce:
-            self._retired.add(seat.nonce)
-            seat.node, seat.nonce = Node(seat.node.number, digest.host), digest.nonce
-            seat.dump_requests, seat.ended = 0, None
-        self.dump_requested |= digest.dump_requests > seat.dump_requests
-        seat.sequence, seat.heard_at = digest.sequence, now
-        seat.listened, seat.awake = self._listening.elapsed, self._awake.elapsed
-        seat.round, seat.dump_requests, seat.asking = digest.round, digest.dump_requests, digest.asking
-        seat.alone, seat.left = digest.alone, digest.left
-        if digest.sample and current:
-            seat.motion.see(digest.sample.sample, now - digest.sample_age)
+    def _record(self, entry: NodeEntry, node_state: NodeState, now: float) -> None:
+        current = node_state.round == self.round
+        if node_state.nonce != entry.nonce:
+            self._retired.add(entry.nonce)
+            entry.node, entry.nonce = Node(entry.node.number, node_state.host), node_state.nonce
+            entry.dump_requests, entry.ended = 0, None
+        self.dump_requested |= node_state.dump_requests > entry.dump_requests
+        entry.sequence, entry.heard_at = node_state.sequence, now
+        entry.listened, entry.awake = self._listening.elapsed, self._awake.elapsed
+        entry.round, entry.dump_requests, entry.asking = node_state.round, node_state.dump_requests, node_state.asking
+        entry.alone, entry.left = node_state.alone, node_state.left
+        if node_state.sample and current:
+            entry.motion.see(node_state.sample.sample, now - node_state.sample_age)
             # A large job's samples would be held twice, the last judged and the new, just as its captures come in.
-            if not (self._pace.judging and seat.sample and digest.asking and digest.asking.name == POOL):
-                seat.sample, seat.records = digest.sample.sample, bytes(digest.sample.records)
-                seat.sampled_at = now - digest.sample_age
-        if digest.ending and current and not (seat.ended and seat.ended.ending == digest.ending):
-            seat.ended = Ended(seat.node, digest.ending, now - digest.ending_age)
+            if not (
+                self._intervals.judging and entry.sample and node_state.asking and node_state.asking.name == VERDICT
+            ):
+                entry.sample, entry.records = node_state.sample.sample, bytes(node_state.sample.records)
+                entry.sampled_at = now - node_state.sample_age
+        if node_state.ending and current and not (entry.ended and entry.ended.ending == node_state.ending):
+            entry.ended = Ended(entry.node, node_state.ending, now - node_state.ending_age)

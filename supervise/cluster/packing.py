@@ -12,7 +12,7 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from supervise.model.capture import Capture, ProcessCapture
-from supervise.model.collectives import Collective, Records
+from supervise.model.collectives import Collective, FlightRecord
 from supervise.model.record import Record
 from supervise.model.sample import Sample
 from supervise.model.stacks import Frame, Snapshot
@@ -33,6 +33,8 @@ class PackedRecords(Record, frozen=True):
 
 
 class RecordsTable(Record, frozen=True):
+    """The ranks' collective records and stacks, each distinct one once."""
+
     distinct: tuple[PackedRecords, ...]
     by_rank: dict[int, int]  # from a place in the sample's ranks to one in `distinct`
     parts: tuple[Raw, ...]
@@ -40,16 +42,22 @@ class RecordsTable(Record, frozen=True):
 
 
 class PackedSample(Record, frozen=True):
+    """A Sample on its way to node 0."""
+
     sample: Sample  # without its ranks' records and stacks
     records: Raw = Raw()  # a RecordsTable, left unread until a proof is sought
 
 
 class PackedSnapshot(Record, frozen=True, array_like=True):
+    """A place in `parts`, and the thread ids that were taken out."""
+
     signature: int
     thread_ids: tuple[int, ...] = ()
 
 
 class PackedProcess(Record, frozen=True):
+    """A ProcessCapture with places in `parts` for what repeats."""
+
     rest: ProcessCapture
     command: int
     environment: int
@@ -59,6 +67,8 @@ class PackedProcess(Record, frozen=True):
 
 
 class PackedCapture(Record, frozen=True):
+    """A Capture on its way to node 0."""
+
     rest: Capture
     processes: tuple[PackedProcess, ...] = ()
     parts: tuple[Raw, ...] = ()
@@ -91,6 +101,8 @@ def signature(snapshot: Snapshot, pid: int) -> Snapshot:
 
 
 class Packer:
+    """Writes equal parts once."""
+
     def __init__(self) -> None:
         self._parts: dict[bytes, int] = {}
         self._strides: dict[str, tuple[tuple[int, ...], Strides]] = {}
@@ -138,7 +150,7 @@ class Packer:
         thread_ids = tuple(thread.id for thread in snapshot) if needs_ids else ()
         return PackedSnapshot(self._part(signature(snapshot, pid)), thread_ids)
 
-    def _records(self, records: Records) -> PackedRecords:
+    def _records(self, records: FlightRecord) -> PackedRecords:
         members = {group: self._part(self._group(group, ranks)) for group, ranks in records.members.items()}
         collectives = ((self._part(replace(each, frames=())), self._part(each.frames)) for each in records.collectives)
         return PackedRecords(tuple(collectives), members)
@@ -166,7 +178,7 @@ class Unpacker:
         self._groups_told: set[tuple[int, str, int]] = set()
         self._parts: list[bytes] = []  # of the open message, as are the next two
         self._histories: dict[tuple[tuple[int, int], ...], tuple[Collective, ...]] = {}
-        self._without_members: dict[int, Records] = {}  # by the id of a history
+        self._without_members: dict[int, FlightRecord] = {}  # by the id of a history
 
     def with_records(self, sample: Sample, records: bytes) -> Sample:
         table = msgspec.json.decode(records, type=RecordsTable)
@@ -208,18 +220,18 @@ class Unpacker:
         ids = packed.thread_ids or [pid if thread.id == MAIN_THREAD else 0 for thread in threads]
         return tuple(replace(thread, id=id) if id else thread for thread, id in zip(threads, ids, strict=True))
 
-    def _records(self, packed: PackedRecords) -> Records:
+    def _records(self, packed: PackedRecords) -> FlightRecord:
         members = {group: self._part(place, Strides) for group, place in packed.members.items()}
         if packed.collectives not in self._histories:
             self._histories[packed.collectives] = tuple(self._collective(*places) for places in packed.collectives)
-        return Records(self._histories[packed.collectives], members)
+        return FlightRecord(self._histories[packed.collectives], members)
 
     def _collective(self, bare: int, frames: int) -> Collective:
         collective: Collective = self._part(bare, Collective)
         stack = self._part(frames, tuple[Frame, ...])
         return replace(collective, frames=stack) if stack else collective
 
-    def _untold(self, records: Records, age: int) -> Records:
+    def _untold(self, records: FlightRecord, age: int) -> FlightRecord:
         groups = {(age, group, id(ranks)): group for group, ranks in records.members.items()}
         untold = {group: records.members[group] for key, group in groups.items() if key not in self._groups_told}
         self._groups_told.update(groups)

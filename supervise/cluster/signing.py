@@ -28,7 +28,7 @@ HINTS = {
 }
 
 
-class Seal:
+class MessageSigner:
     """Signs for one run and one key, so that a message is worth nothing anywhere else. Counts what it ignores."""
 
     def __init__(self, secret: str, topology: Topology, info: Callable[[str], None]) -> None:

@@ -14,8 +14,8 @@ from supervise import log
 from supervise.cluster import sidecar
 from supervise.system.helpers import Helper, end_helper, start_helper
 
-LEAN_LOAD_WITHIN, WHOLE_LOAD_WITHIN = 60.0, 300.0  # torch may come from a cold network filesystem
-CONNECT_WITHIN = 30.0
+LEAN_LOAD_TIMEOUT, WHOLE_LOAD_TIMEOUT = 60.0, 300.0  # torch may come from a cold network filesystem
+CONNECT_TIMEOUT = 30.0
 SLOWEST_BYTES_PER_SECOND = 1 << 20
 
 SIDECAR_VARIABLES = {
@@ -78,7 +78,7 @@ class Store:
         while not self._process:
             self._spawn()
             try:
-                status, *why = self._call(b"", LEAN_LOAD_WITHIN if self._lean else WHOLE_LOAD_WITHIN)
+                status, *why = self._call(b"", LEAN_LOAD_TIMEOUT if self._lean else WHOLE_LOAD_TIMEOUT)
             except StoreDown:
                 self._lean = False  # perhaps this torch cannot be loaded that way
                 raise
@@ -126,7 +126,7 @@ class Store:
     def _ask(self, writes: Mapping[str, bytes], reads: Sequence[str]) -> list[bytes]:
         keys = [(self._prefix + key).encode(errors="replace") for key in (*writes, *reads)]
         frame = sidecar.encode_frame([b"%d" % len(writes), *writes.values(), *keys])
-        within = self._within if self._connected else CONNECT_WITHIN
+        within = self._within if self._connected else CONNECT_TIMEOUT
         status, *values = self._call(frame, within + len(frame) / SLOWEST_BYTES_PER_SECOND)
         self._connected = status == sidecar.OK
         if not self._connected:

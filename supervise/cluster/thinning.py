@@ -8,19 +8,21 @@ from msgspec.structs import replace
 from supervise.cluster.packing import Packer, signature
 from supervise.cluster.signing import deflate
 from supervise.model.capture import Capture, LogText, ProcessCapture, Role
-from supervise.model.collectives import Records
+from supervise.model.collectives import FlightRecord
 from supervise.model.stacks import Snapshot
 
 # Compressed bytes.
-ALL_NODES_BUDGET = 8 << 20
-ONE_NODE_BUDGET = 1 << 20
+ALL_NODES_BYTES = 8 << 20
+ONE_NODE_BYTES = 1 << 20
 # Characters of logs, whose reading takes most of the time to a verdict.
-ALL_NODES_LOG_BUDGET = 1 << 20
-DETAILED_LOG_BUDGET = 1 << 17
+ALL_NODES_LOG_CHARACTERS = 1 << 20
+DETAILED_LOG_CHARACTERS = 1 << 17
 SHORTEST_LOG = 256
 
 
 class Detail(NamedTuple):
+    """How much of a capture is sent."""
+
     collectives: int  # of each group: the oldest unfinished, and the newest
     log_characters: int
     examples_only: bool  # of ranks that stand in one place, only the first sends logs, workers and native stacks
@@ -37,8 +39,8 @@ DETAILS = (
 
 def pack_within_budget(capture: Capture, nnodes: int, detailed: bool) -> bytes:
     """The fullest form that fits, or else the thinnest."""
-    budget = ONE_NODE_BUDGET if detailed else min(ALL_NODES_BUDGET // nnodes, ONE_NODE_BUDGET)
-    log_budget = max(ALL_NODES_LOG_BUDGET // nnodes, DETAILED_LOG_BUDGET * detailed)
+    budget = ONE_NODE_BYTES if detailed else min(ALL_NODES_BYTES // nnodes, ONE_NODE_BYTES)
+    log_budget = max(ALL_NODES_LOG_CHARACTERS // nnodes, DETAILED_LOG_CHARACTERS * detailed)
     for detail in DETAILS[:-1]:
         thinned = thin(capture, detail)
         if sum(len(log.text) for log in thinned.logs) <= log_budget and len(body := _pack(thinned)) <= budget:
@@ -110,7 +112,7 @@ def _signature_only(rank: ProcessCapture) -> ProcessCapture:
     return replace(rank, process=process, snapshots=tuple(map(without_ids, rank.snapshots)), native=())
 
 
-def _recent(records: Records | None, count: int) -> Records | None:
+def _recent(records: FlightRecord | None, count: int) -> FlightRecord | None:
     if records is None:
         return None
     remaining = Counter((each.backend, each.group) for each in records.collectives)

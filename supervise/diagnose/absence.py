@@ -4,51 +4,60 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from supervise.diagnose.activity import awaited, is_stuck_worker, zero_phase
-from supervise.diagnose.facts import Facts, Member, Wait, is_default, ranks_of
+from supervise.diagnose.facts import Facts, JobProcess, Wait, is_default, ranks_of
 from supervise.diagnose.finding import Finding
 from supervise.diagnose.first_error import SIGABRT
 from supervise.diagnose.machines import NEXT_TIME
 from supervise.diagnose.wording import name, name_collective, ranks, says, sentence
 from supervise.model.capture import Trigger
-from supervise.model.evidence import Kind, Speaker
+from supervise.model.evidence import Kind, ProcessRef
 from supervise.model.verdict import Cause, Citation, Confidence
 from supervise.parse.operations import POINT_TO_POINT
 from supervise.stacks.frames import function_name, own_frame, place
-from supervise.stacks.table import Doing
+from supervise.stacks.table import ActivityKind
 
 CAUSES = {
-    Doing.LOADER: Cause.DATA_STALL,
-    Doing.STORAGE: Cause.DATA_STALL,
-    Doing.LOCK: Cause.DEADLOCK,
-    Doing.LOCK_FILE: Cause.DEADLOCK,
-    Doing.EXITING: Cause.DEADLOCK,
-    Doing.DRIVER: Cause.DEVICE_STALL,
-    Doing.DEVICE_WAIT: Cause.DEVICE_STALL,
+    ActivityKind.LOADER: Cause.DATA_STALL,
+    ActivityKind.STORAGE: Cause.DATA_STALL,
+    ActivityKind.LOCK: Cause.DEADLOCK,
+    ActivityKind.LOCK_FILE: Cause.DEADLOCK,
+    ActivityKind.EXITING: Cause.DEADLOCK,
+    ActivityKind.DRIVER: Cause.DEVICE_STALL,
+    ActivityKind.DEVICE_WAIT: Cause.DEVICE_STALL,
 }
 _SMALLEST_NODE = 4  # GPUs; so many silent ranks in a row may be a node whose log was left out
 _HEARD_PER_SILENT = 3  # with no launcher to list the ranks, a bare majority may be only what was pasted
 _LONGER = "If it is only slow, raise the timeout of init_process_group."
 _STEPS = {
-    Doing.LOADER: ("Check the storage or service behind {at}.", "With num_workers=0 the rank itself shows the read."),
-    Doing.STORAGE: ("Check that machine's mounts and the file server: the kernel is waiting for them.",),
-    Doing.LOCK: ("Find who holds the lock taken at {at}.", "A lock that was held during a fork is never released."),
-    Doing.LOCK_FILE: (
+    ActivityKind.LOADER: (
+        "Check the storage or service behind {at}.",
+        "With num_workers=0 the rank itself shows the read.",
+    ),
+    ActivityKind.STORAGE: ("Check that machine's mounts and the file server: the kernel is waiting for them.",),
+    ActivityKind.LOCK: (
+        "Find who holds the lock taken at {at}.",
+        "A lock that was held during a fork is never released.",
+    ),
+    ActivityKind.LOCK_FILE: (
         "If `lslocks` shows no holder and nothing is building, the lock file is stale: delete it (for torch "
         "extensions, `lock` under ~/.cache/torch_extensions or TORCH_EXTENSIONS_DIR).",
     ),
-    Doing.EXITING: ("End the thread that stands at {at} before exit, or make it a daemon thread.",),
-    Doing.DRIVER: (
+    ActivityKind.EXITING: ("End the thread that stands at {at} before exit, or make it a daemon thread.",),
+    ActivityKind.DRIVER: (
         "Look for Xid lines in that machine's dmesg; if it keeps to one GPU, leave that out.",
         "If it moves between machines, rerun with CUDA_LAUNCH_BLOCKING=1 to find the kernel that never ends.",
     ),
-    Doing.DEVICE_WAIT: ("Rerun with CUDA_LAUNCH_BLOCKING=1 to find the kernel that never ends.",),
-    Doing.SAVING: ("Check the storage that {at} writes to.", "Save in shards or in the background, so no rank waits."),
-    Doing.COMPILING: ("Build before the job starts, or warm the compile cache.", _LONGER),
-    Doing.NETWORK: ("Give the call at {at} a timeout, or move it off the training thread.",),
-    Doing.CHILD: ("See what the child process started at {at} is doing, and give it a timeout.",),
-    Doing.DEBUGGER: ("Continue in the debugger, or remove the breakpoint at {at}.",),
-    Doing.STOPPED: ("Find what stopped it with SIGSTOP or SIGTSTP: a debugger, a profiler or job control.",),
-    Doing.GONE: (
+    ActivityKind.DEVICE_WAIT: ("Rerun with CUDA_LAUNCH_BLOCKING=1 to find the kernel that never ends.",),
+    ActivityKind.SAVING: (
+        "Check the storage that {at} writes to.",
+        "Save in shards or in the background, so no rank waits.",
+    ),
+    ActivityKind.COMPILING: ("Build before the job starts, or warm the compile cache.", _LONGER),
+    ActivityKind.NETWORK: ("Give the call at {at} a timeout, or move it off the training thread.",),
+    ActivityKind.CHILD: ("See what the child process started at {at} is doing, and give it a timeout.",),
+    ActivityKind.DEBUGGER: ("Continue in the debugger, or remove the breakpoint at {at}.",),
+    ActivityKind.STOPPED: ("Find what stopped it with SIGSTOP or SIGTSTP: a debugger, a profiler or job control.",),
+    ActivityKind.GONE: (
         "Every rank must run the same number of steps: even out the data (DistributedSampler, drop_last) or use "
         "DDP's join(). Its own log says why it left.",
     ),
@@ -59,15 +68,17 @@ _ELSEWHERE = ("See why {at} does not return on this rank.", _LONGER)
 
 def explain(
     facts: Facts,
-    culprits: Sequence[Speaker],
+    culprits: Sequence[ProcessRef],
     waiting: str,
     cites: Sequence[Citation],
     confidence: Confidence = "high",
-    members: Sequence[Member] = (),
+    members: Sequence[JobProcess] = (),
 ) -> Finding:
     """A finding for absent ranks, as exact as their stacks allow. `waiting` tells of the others, or is empty."""
     members = members or [facts.member_by_rank[r] for who in culprits if (r := who.rank) in facts.member_by_rank]
-    members = [member for member in members if member.activity.doing is not Doing.UNSEEN or member.stacks.unreadable]
+    members = [
+        member for member in members if member.activity.doing is not ActivityKind.UNSEEN or member.stacks.unreadable
+    ]
     if not members:
         return _explain_unseen(facts, culprits, waiting, cites, confidence)
     usual = Counter(member.activity.doing for member in members).most_common(1)[0][0]
@@ -75,21 +86,21 @@ def explain(
     shown = _stuck_worker(facts, member) or member
     activity, where = member.activity, shown.activity.where or member.activity.where
     doing, steps = activity.doing.value, _STEPS.get(activity.doing, _ELSEWHERE)
-    if activity.doing is Doing.LOCK and (thing := awaited(activity)):
+    if activity.doing is ActivityKind.LOCK and (thing := awaited(activity)):
         doing, steps = f"waits for {thing}", _NEVER_ANSWERED
-    elif activity.doing is Doing.STOPPED and facts.evidence.trigger in (Trigger.EARLY, Trigger.REQUEST):
+    elif activity.doing is ActivityKind.STOPPED and facts.evidence.trigger in (Trigger.EARLY, Trigger.REQUEST):
         steps = (f"Let it go on with kill -CONT {member.who.pid}.", *steps)
-    elif activity.doing is Doing.ELSEWHERE:
+    elif activity.doing is ActivityKind.ELSEWHERE:
         doing = "is busy" if activity.active or member.stacks.moving else "stands still"
-    elif activity.doing is Doing.DRIVER and activity.telling and activity.telling.function != "??":
+    elif activity.doing is ActivityKind.DRIVER and activity.telling and activity.telling.function != "??":
         doing += f", under {function_name(activity.telling).partition('(')[0]}"
-    elif activity.doing is Doing.UNSEEN:
+    elif activity.doing is ActivityKind.UNSEEN:
         doing = "cannot be suspended, so it is probably stuck in the kernel"
     summary = says(culprits or [m.who for m in members], doing) + (f" at {where}" if where else "")
     cause = CAUSES.get(activity.doing, Cause.RANK_ABSENT)
-    if cause is Cause.RANK_ABSENT and any(other.activity.doing is Doing.RENDEZVOUS for other in facts.members):
+    if cause is Cause.RANK_ABSENT and any(other.activity.doing is ActivityKind.RENDEZVOUS for other in facts.members):
         cause = Cause.RENDEZVOUS
-    states = [clue.cite for clue in facts.clues(Kind.PROCESS_STATE) if clue.who.pid == member.who.pid]
+    states = [event.cite for event in facts.events(Kind.PROCESS_STATE) if event.who.pid == member.who.pid]
     return Finding(
         cause,
         sentence(f"{summary} while {waiting}" if waiting else summary),
@@ -98,23 +109,23 @@ def explain(
         culprits,
         confidence,
         where,
-        restart_helps=activity.doing is not Doing.DEBUGGER,
+        restart_helps=activity.doing is not ActivityKind.DEBUGGER,
     )
 
 
-def _stuck_worker(facts: Facts, member: Member) -> Member | None:
-    if member.activity.doing is not Doing.LOADER:
+def _stuck_worker(facts: Facts, member: JobProcess) -> JobProcess | None:
+    if member.activity.doing is not ActivityKind.LOADER:
         return None
     workers = [w for w in facts.loader_workers if w.who.rank == member.who.rank and is_stuck_worker(w.stacks)]
     return min(workers, key=lambda worker: worker.stacks.moving, default=None)
 
 
 def _explain_unseen(
-    facts: Facts, culprits: Sequence[Speaker], waiting: str, cites: Sequence[Citation], confidence: Confidence
+    facts: Facts, culprits: Sequence[ProcessRef], waiting: str, cites: Sequence[Citation], confidence: Confidence
 ) -> Finding:
     who = name(culprits)
     summary = sentence(f"{who} never came, while {waiting}")
-    blamed = [clue for clue in facts.failed_exits[:1] if clue.who.rank in facts.waiting_ranks]
+    blamed = [event for event in facts.failed_exits[:1] if event.who.rank in facts.waiting_ranks]
     if blamed:
         summary += f" The launcher blames {name([blamed[0].who])}, which was only waiting."
     site = next(filter(None, (place(own_frame(part.frames)) for wait in facts.waits for part in wait.pending)), None)
@@ -142,8 +153,8 @@ def behind(facts: Facts, wait: Wait) -> dict[int, Citation]:
 
 def stopped_rank(facts: Facts) -> Iterator[Finding]:
     """A stopped rank holds up the rest, even from inside their collective, where all records agree."""
-    stopped = [member for member in facts.members if member.activity.doing is Doing.STOPPED]
-    running = [member for member in facts.members if member.activity.doing is not Doing.STOPPED]
+    stopped = [member for member in facts.members if member.activity.doing is ActivityKind.STOPPED]
+    running = [member for member in facts.members if member.activity.doing is not ActivityKind.STOPPED]
     waiters = [member for member in running if member.may_wait or member.who.rank in facts.waiting_ranks]
     if stopped and waiters:
         waiting = says([member.who for member in waiters], "waits for it")
@@ -173,32 +184,32 @@ def lagging_rank(facts: Facts) -> Iterator[Finding]:
 def named_absent(facts: Facts) -> Iterator[Finding]:
     """torch names the absent itself in a monitored barrier, a desync report and the exchange of NCCL's id."""
     furthest = max((wait.first.sequence or 0 for wait in facts.waits), default=0)
-    clues = [clue for clue in facts.clues(Kind.NAMES_ABSENT) if clue.number is None or clue.number < furthest]
-    if any(clue.who.group_rank not in (None, clue.who.rank) for clue in clues + facts.timeouts):
+    events = [event for event in facts.events(Kind.NAMES_ABSENT) if event.number is None or event.number < furthest]
+    if any(event.who.group_rank not in (None, event.who.rank) for event in events + facts.timeouts):
         return  # they are numbered within some smaller group
-    absent = {rank for clue in clues for rank in clue.ranks} - facts.waiting_ranks - ranks_of(clues)
+    absent = {rank for event in events for rank in event.ranks} - facts.waiting_ranks - ranks_of(events)
     if absent:
-        waiting = says([clue.who for clue in clues], f"waits {clues[0].detail}")
-        yield explain(facts, ranks(absent), waiting, [clue.cite for clue in clues])
+        waiting = says([event.who for event in events], f"waits {events[0].detail}")
+        yield explain(facts, ranks(absent), waiting, [event.cite for event in events])
 
 
-def _outsiders(facts: Facts) -> list[Member]:
+def _outsiders(facts: Facts) -> list[JobProcess]:
     """Processes that wait for nobody; of those, the ones that are most plainly stuck."""
     outside = [m for m in facts.members if m.who.rank not in facts.waiting_ranks and not m.may_wait]
     # A failure to suspend tells of a process only if others could be suspended.
     suspended = any(not member.stacks.unreadable for member in facts.members)
-    outside = [m for m in outside if m.activity.doing is not Doing.UNSEEN or (m.stacks.unreadable and suspended)]
-    if any(member.activity.doing is Doing.COMPILING for member in outside):  # its lock is not stale
-        outside = [member for member in outside if member.activity.doing is not Doing.LOCK_FILE]
+    outside = [m for m in outside if m.activity.doing is not ActivityKind.UNSEEN or (m.stacks.unreadable and suspended)]
+    if any(member.activity.doing is ActivityKind.COMPILING for member in outside):  # its lock is not stale
+        outside = [member for member in outside if member.activity.doing is not ActivityKind.LOCK_FILE]
     return [member for member in outside if not _may_spin(facts, member)] or outside
 
 
-def _may_spin(facts: Facts, member: Member) -> bool:
+def _may_spin(facts: Facts, member: JobProcess) -> bool:
     """Without its records, a busy process may be a waiter that ran ahead and spins in a later CUDA call."""
     activity = member.activity
     on_gpus = not facts.evidence.trigger or bool(facts.evidence.gpus)
     unjudged = on_gpus and not member.recorded and not member.stacks.moving
-    return activity.doing is Doing.ELSEWHERE and activity.active is not False and unjudged
+    return activity.doing is ActivityKind.ELSEWHERE and activity.active is not False and unjudged
 
 
 def process_outside_collectives(facts: Facts) -> Iterator[Finding]:
@@ -208,7 +219,7 @@ def process_outside_collectives(facts: Facts) -> Iterator[Finding]:
     if may_all_spin:
         outside = _apart_from_the_crowd(outside)
     chosen = {id(member) for member in outside}
-    others = [m for m in facts.members if id(m) not in chosen and m.activity.doing is not Doing.UNSEEN]
+    others = [m for m in facts.members if id(m) not in chosen and m.activity.doing is not ActivityKind.UNSEEN]
     if may_all_spin and len(outside) > max(len(others), 1) and any(member.activity.active for member in outside):
         return  # a busy majority is more likely the waiters
     waiters = [m for m in others if m.who.rank in facts.waiting_ranks or (m.may_wait and not m.stacks.moving)]
@@ -217,7 +228,7 @@ def process_outside_collectives(facts: Facts) -> Iterator[Finding]:
         yield _blame_members(facts, outside, waiters or spinning)
 
 
-def _apart_from_the_crowd(members: list[Member]) -> list[Member]:
+def _apart_from_the_crowd(members: list[JobProcess]) -> list[JobProcess]:
     """Waiters spin in one place. All of them, if no place holds a majority or nobody is elsewhere."""
     places = Counter(member.activity.own for member in members)
     return [member for member in members if 2 * places[member.activity.own] <= len(members)] or members
@@ -225,25 +236,27 @@ def _apart_from_the_crowd(members: list[Member]) -> list[Member]:
 
 def process_stuck_on_gpu(facts: Facts) -> Iterator[Finding]:
     """A few processes inside the driver while the rest have reached a collective."""
-    stuck = [m for m in facts.members if m.activity.doing is Doing.DRIVER and not m.waits]
+    stuck = [m for m in facts.members if m.activity.doing is ActivityKind.DRIVER and not m.waits]
     waiters = [member for member in facts.members if member.waits]
     if stuck and len(stuck) <= len(waiters):
         yield _blame_members(facts, stuck, waiters, "medium")
 
 
 def _blame_members(
-    facts: Facts, culprits: list[Member], waiters: list[Member], confidence: Confidence = "high"
+    facts: Facts, culprits: list[JobProcess], waiters: list[JobProcess], confidence: Confidence = "high"
 ) -> Finding:
     if facts.waits:
         waiting, cites = _waiting_in(facts.waits[0]), [facts.waits[0].first.cite]
     elif waiters:
         activity = Counter(member.activity for member in waiters).most_common(1)[0][0]
         doing = f"waits in {activity.operation}" if activity.operation else activity.doing.value
-        doing = f"spins at {activity.where}" if activity.doing is Doing.ELSEWHERE else zero_phase(activity) or doing
+        doing = (
+            f"spins at {activity.where}" if activity.doing is ActivityKind.ELSEWHERE else zero_phase(activity) or doing
+        )
         alike = [member for member in waiters if member.activity.doing is activity.doing]
         waiting, cites = says([member.who for member in alike], doing), alike[0].cite()[:1]
     else:
-        waiting, cites = says([clue.who for clue in facts.timeouts], "times out"), [facts.timeouts[0].cite]
+        waiting, cites = says([event.who for event in facts.timeouts], "times out"), [facts.timeouts[0].cite]
     if not facts.waiting_ranks and not any(member.waits for member in waiters):
         confidence = "medium"
     return explain(facts, [member.who for member in culprits], waiting, cites, confidence, culprits)
@@ -254,10 +267,10 @@ def silent_rank(facts: Facts) -> Iterator[Finding]:
     if not facts.timeouts and not facts.waits:
         return
     expected = _expected_ranks(facts)
-    waiters = facts.waiting_ranks | ranks_of(facts.clues(Kind.PEER_LOST, Kind.NCCL_ERROR, Kind.ABSURD_SIZE))
+    waiters = facts.waiting_ranks | ranks_of(facts.events(Kind.PEER_LOST, Kind.NCCL_ERROR, Kind.ABSURD_SIZE))
     # An abort marks a waiter whose lines are missing, unless it was only told of another's timeout.
-    aborted = [clue for clue in facts.failed_exits if clue.number in (-SIGABRT, 1)]
-    waiters |= ranks_of(aborted) - ranks_of(facts.clues(Kind.DUMP_SIGNAL))
+    aborted = [event for event in facts.failed_exits if event.number in (-SIGABRT, 1)]
+    waiters |= ranks_of(aborted) - ranks_of(facts.events(Kind.DUMP_SIGNAL))
     # A rank that prints counters is not silent; `lagging_rank` judges it.
     waiters |= {rank for wait in facts.waits for rank in facts.counters_by_group.get(wait.first.group, ())}
     silent, heard = expected - waiters, expected & waiters
@@ -267,8 +280,8 @@ def silent_rank(facts: Facts) -> Iterator[Finding]:
         wait = next((wait for wait in facts.waits if wait.members and wait.members & silent), facts.waits[0])
         waiting, cites = _waiting_in(wait), [part.cite for part in wait.pending[:3]]
     else:
-        waiting, cites = says(ranks(heard), "waits for it"), [clue.cite for clue in facts.timeouts[:3]]
-    cites += [clue.cite for clue in facts.clues(Kind.EXIT, Kind.CLOSED) if clue.who.rank in silent]
+        waiting, cites = says(ranks(heard), "waits for it"), [event.cite for event in facts.timeouts[:3]]
+    cites += [event.cite for event in facts.events(Kind.EXIT, Kind.CLOSED) if event.who.rank in silent]
     yield explain(facts, ranks(silent), waiting, cites, "high" if len(silent) == 1 < len(heard) else "medium")
 
 
@@ -281,7 +294,7 @@ def _expected_ranks(facts: Facts) -> set[int]:
         subgroups = any(wait.first.exact_group and not is_default(wait.first.group) for wait in facts.waits)
         if not subgroups or len(everyone - waiting) == 1:
             expected |= everyone
-    one_node = bool(facts.clues(Kind.CLOSED)) and waiting <= launched and len(expected - launched) >= len(launched)
+    one_node = bool(facts.events(Kind.CLOSED)) and waiting <= launched and len(expected - launched) >= len(launched)
     return expected & launched if one_node else expected
 
 
@@ -289,12 +302,12 @@ def _silence_tells(facts: Facts, silent: set[int], heard: set[int]) -> bool:
     """Silence proves nothing in an excerpt, nor when more ranks are silent than wait."""
     if any(rank in facts.member_by_rank and facts.member_by_rank[rank].may_wait for rank in silent):
         return False
-    if facts.clues(Kind.CLIPPED):
+    if facts.events(Kind.CLIPPED):
         return False
     ended = silent <= facts.launched_ranks
     if len(silent) == 1:
         # People often paste one rank's line and no more.
-        in_context = ended or facts.world is not None or any(clue.after_steps for clue in facts.timeouts)
+        in_context = ended or facts.world is not None or any(event.after_steps for event in facts.timeouts)
         return len(heard) > 1 or (len(heard) == 1 and in_context)
     if ended:
         return len(heard) > len(silent)
@@ -304,34 +317,36 @@ def _silence_tells(facts: Facts, silent: set[int], heard: set[int]) -> bool:
 
 def rank_left_early(facts: Facts) -> Iterator[Finding]:
     """Peers lose their connection to a rank that the launcher neither signals nor lists: it exited with 0."""
-    victims = facts.clues(Kind.PEER_LOST)
+    victims = facts.events(Kind.PEER_LOST)
     if not victims or facts.timeouts:
         return
-    ended = facts.clues(Kind.CLOSED) + facts.failed_exits
-    gone = ranks_of(facts.clues(Kind.FINISHED, survived=True))
-    gone |= ranks_of(clue for clue in facts.clues(Kind.EXIT) if clue.number == 0)
-    listed = any(clue.detail == "table" for clue in facts.clues(Kind.EXIT))
-    if not gone and listed and all(clue.who.rank is not None for clue in ended):
+    ended = facts.events(Kind.CLOSED) + facts.failed_exits
+    gone = ranks_of(facts.events(Kind.FINISHED, survived=True))
+    gone |= ranks_of(event for event in facts.events(Kind.EXIT) if event.number == 0)
+    listed = any(event.detail == "table" for event in facts.events(Kind.EXIT))
+    if not gone and listed and all(event.who.rank is not None for event in ended):
         local = facts.launched_ranks | (facts.everyone if facts.one_node else set())
         unlisted = local - ranks_of(ended) - ranks_of(victims)
         gone = unlisted if 2 * len(unlisted) < len(local) or facts.world == 2 else set()  # else the table is cut
     gone -= ranks_of(ended) | ranks_of(victims)
     if gone:
-        lost = says([clue.who for clue in victims], "was still training")
-        cites = [clue.cite for clue in facts.clues(Kind.FINISHED, survived=True) + victims]
+        lost = says([event.who for event in victims], "was still training")
+        cites = [event.cite for event in facts.events(Kind.FINISHED, survived=True) + victims]
         summary = sentence(f"{name(ranks(gone))} finished and left while {lost}")
-        yield Finding(Cause.RANK_ABSENT, summary, cites, _STEPS[Doing.GONE], ranks(gone), "medium", restart_helps=False)
+        yield Finding(
+            Cause.RANK_ABSENT, summary, cites, _STEPS[ActivityKind.GONE], ranks(gone), "medium", restart_helps=False
+        )
 
 
 def stuck_by_itself(facts: Facts) -> Iterator[Finding]:
     """Nobody waits for anybody, but some processes stand in a wait of their own."""
-    alive = [member for member in facts.members if member.activity.doing is not Doing.GONE]
+    alive = [member for member in facts.members if member.activity.doing is not ActivityKind.GONE]
     outlived = len(alive) < len(facts.members)
     stuck = [m for m in alive if (m.activity.doing in CAUSES or outlived) and not m.waits and not m.stacks.moving]
-    stuck = [m for m in stuck if m.activity.doing is not Doing.DEVICE_WAIT or len(facts.members) == 1]
+    stuck = [m for m in stuck if m.activity.doing is not ActivityKind.DEVICE_WAIT or len(facts.members) == 1]
     if stuck:
         alike = len(stuck) == len(facts.members) > 1
-        if alike and all(member.activity.doing is Doing.DRIVER for member in stuck) and facts.waits:
+        if alike and all(member.activity.doing is ActivityKind.DRIVER for member in stuck) and facts.waits:
             return
         others = "its peers have finished" if outlived else ""
         yield explain(facts, [] if alike else [m.who for m in stuck], others, [], "medium", stuck)

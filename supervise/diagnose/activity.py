@@ -9,18 +9,18 @@ from supervise.model.stacks import Frame, Snapshot, Thread
 from supervise.parse.operations import POINT_TO_POINT, operation_name
 from supervise.stacks import table
 from supervise.stacks.frames import function_name, is_own, is_python, own_frame, place
-from supervise.stacks.table import Doing, matches, shows
+from supervise.stacks.table import ActivityKind, matches, shows
 
-WAITS_FOR_PEERS = {Doing.COLLECTIVE, Doing.POINT_TO_POINT, Doing.RENDEZVOUS}
+WAITS_FOR_PEERS = {ActivityKind.COLLECTIVE, ActivityKind.POINT_TO_POINT, ActivityKind.RENDEZVOUS}
 # With NCCL a waiter runs ahead and blocks in a later call; DDP's collectives have no Python frame at all.
-MAY_WAIT_FOR_PEERS = {Doing.BACKWARD, Doing.DEVICE_WAIT, Doing.DRIVER}
+MAY_WAIT_FOR_PEERS = {ActivityKind.BACKWARD, ActivityKind.DEVICE_WAIT, ActivityKind.DRIVER}
 
 
 @dataclass(frozen=True, slots=True)
 class Activity:
     """What a process is doing, and the frames that show it."""
 
-    doing: Doing
+    doing: ActivityKind
     frames: tuple[Frame, ...] = ()  # of the telling thread, then of the thread that waits for it; innermost first
     telling: Frame | None = None  # the frame that shows what it does
     own: Frame | None = None
@@ -43,23 +43,25 @@ _ZERO_PHASES = (("gathers parameters", "fetch_sub_module"), ("reduces gradients"
 
 def read_activity(stacks: Stacks) -> Activity:
     if stacks.gone:
-        return Activity(Doing.GONE)
+        return Activity(ActivityKind.GONE)
     activity = _read_snapshot(stacks.threads, stacks.who.pid)
-    if stacks.native and activity.doing in (Doing.ELSEWHERE, Doing.BACKWARD, Doing.UNSEEN):
+    if stacks.native and activity.doing in (ActivityKind.ELSEWHERE, ActivityKind.BACKWARD, ActivityKind.UNSEEN):
         native = _read_snapshot(stacks.native, stacks.who.pid)
-        in_passing = native.doing is Doing.LOCK and (activity.active or stacks.moving)  # malloc takes locks too
-        in_passing = in_passing or (activity.doing is Doing.ELSEWHERE and _apart(activity.own, native.own))
-        if (native.doing not in (Doing.ELSEWHERE, Doing.UNSEEN) and not in_passing) or not activity.frames:
+        in_passing = native.doing is ActivityKind.LOCK and (activity.active or stacks.moving)  # malloc takes locks too
+        in_passing = in_passing or (activity.doing is ActivityKind.ELSEWHERE and _apart(activity.own, native.own))
+        if (
+            native.doing not in (ActivityKind.ELSEWHERE, ActivityKind.UNSEEN) and not in_passing
+        ) or not activity.frames:
             activity = replace(native, own=activity.own or native.own, frames=activity.frames or native.frames)
     if stacks.state.startswith("T"):
-        return replace(activity, doing=Doing.STOPPED)
-    if activity.doing is Doing.ELSEWHERE and table.FILE_LOCK_CHANNEL.match(stacks.wait_channel):
-        return replace(activity, doing=Doing.LOCK_FILE)
+        return replace(activity, doing=ActivityKind.STOPPED)
+    if activity.doing is ActivityKind.ELSEWHERE and table.FILE_LOCK_CHANNEL.match(stacks.wait_channel):
+        return replace(activity, doing=ActivityKind.LOCK_FILE)
     if activity.doing not in WAITS_FOR_PEERS and stacks.state.startswith("D"):
         if table.DRIVER_CHANNEL.search(stacks.wait_channel):
-            return replace(activity, doing=Doing.DRIVER)
+            return replace(activity, doing=ActivityKind.DRIVER)
         if table.STORAGE_CHANNEL.search(stacks.wait_channel):
-            return replace(activity, doing=Doing.STORAGE)
+            return replace(activity, doing=ActivityKind.STORAGE)
     return activity
 
 
@@ -101,22 +103,22 @@ def _main_thread(threads: Snapshot, pid: int | None) -> Thread:
 def _read_snapshot(threads: Snapshot, pid: int | None) -> Activity:
     """The main thread tells, unless it only waits for another: the autograd thread on a GPU, or one of the user's."""
     if not any(thread.frames for thread in threads):
-        return Activity(Doing.UNSEEN)
+        return Activity(ActivityKind.UNSEEN)
     main = _main_thread(threads, pid)
     outer = _read_thread(main.frames, main.active)
     others = [t for t in threads if t.frames and t is not main and not shows(table.BYSTANDER, t.frames)]
-    if outer.doing is Doing.BACKWARD:
+    if outer.doing is ActivityKind.BACKWARD:
         for thread in filter(_is_autograd, others):
             inner = _read_thread(thread.frames + main.frames, thread.active)
-            if inner.doing is not Doing.BACKWARD or is_python(thread.frames[0]):
+            if inner.doing is not ActivityKind.BACKWARD or is_python(thread.frames[0]):
                 return inner
-    elif outer.doing in (Doing.LOCK, Doing.EXITING) or not any(map(is_python, outer.frames)):
+    elif outer.doing in (ActivityKind.LOCK, ActivityKind.EXITING) or not any(map(is_python, outer.frames)):
         inners = [_read_thread(thread.frames, thread.active) for thread in others]
         for inner in inners:
-            in_driver = inner.doing is Doing.DRIVER and (inner.own or shows(table.OPERATOR, inner.frames))
+            in_driver = inner.doing is ActivityKind.DRIVER and (inner.own or shows(table.OPERATOR, inner.frames))
             if in_driver or (inner.doing in WAITS_FOR_PEERS and inner.own):
                 return inner
-        if outer.doing is Doing.EXITING and (held := next((inner for inner in inners if inner.own), None)):
+        if outer.doing is ActivityKind.EXITING and (held := next((inner for inner in inners if inner.own), None)):
             return replace(outer, own=held.own, frames=held.frames)
     return outer
 
@@ -137,18 +139,22 @@ def _read_thread(frames: tuple[Frame, ...], active: bool | None) -> Activity:
         if importing and doing in WAITS_FOR_PEERS:
             continue  # torch imports much of itself on a first call
         # A dataset is the user's own code, called by the loader.
-        found = [f for f in (frames if doing is Doing.LOADER else frames[:depth]) if matches(pattern, f)]
-        if doing is Doing.LOCK and any(frame.function == "take_gil" for frame in frames):
+        found = [f for f in (frames if doing is ActivityKind.LOADER else frames[:depth]) if matches(pattern, f)]
+        if doing is ActivityKind.LOCK and any(frame.function == "take_gil" for frame in frames):
             break
-        if found and doing is Doing.COLLECTIVE:
+        if found and doing is ActivityKind.COLLECTIVE:
             operation = _operation(frames[:depth])
-            doing = Doing.POINT_TO_POINT if operation in POINT_TO_POINT else doing
+            doing = ActivityKind.POINT_TO_POINT if operation in POINT_TO_POINT else doing
             return Activity(doing, frames, found[0], own, operation, active)
-        if found and doing is Doing.LOCK and any(matches(table.PREFETCHER, frame) for frame in frames[: depth + 1]):
-            doing = Doing.LOADER
+        if (
+            found
+            and doing is ActivityKind.LOCK
+            and any(matches(table.PREFETCHER, frame) for frame in frames[: depth + 1])
+        ):
+            doing = ActivityKind.LOADER
         if found:
-            return Activity(doing, frames, found[-1] if doing is Doing.DRIVER else found[0], own, "", active)
-    return Activity(Doing.ELSEWHERE, frames, own or (frames[0] if frames else None), own, "", active)
+            return Activity(doing, frames, found[-1] if doing is ActivityKind.DRIVER else found[0], own, "", active)
+    return Activity(ActivityKind.ELSEWHERE, frames, own or (frames[0] if frames else None), own, "", active)
 
 
 def _operation(frames: tuple[Frame, ...]) -> str:

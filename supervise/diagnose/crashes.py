@@ -9,7 +9,7 @@ from supervise.diagnose.facts import Facts, ranks_of
 from supervise.diagnose.finding import Finding
 from supervise.diagnose.first_error import SIGABRT, SIGKILL, FirstError, first_error
 from supervise.diagnose.wording import name, ranks, sentence, shorten
-from supervise.model.evidence import Kind, Speaker
+from supervise.model.evidence import Kind, ProcessRef
 from supervise.model.verdict import Cause, Confidence
 
 _NAMED_SIGNALS = 32  # real-time signals begin here
@@ -36,7 +36,7 @@ _SIZE = r"(\d{1,9}(?:\.\d{1,9})?) (bytes|[KMG]iB)"
 def error_of(facts: Facts, *kinds: Kind) -> list[FirstError]:
     """The job's first error, if it is of one of these kinds."""
     error = first_error(facts)
-    return [error] if error and error.clue.kind in kinds else []
+    return [error] if error and error.event.kind in kinds else []
 
 
 def blame(
@@ -46,12 +46,12 @@ def blame(
     steps: Sequence[str],
     confidence: Confidence = "high",
     restart_helps: bool = True,
-    culprits: Sequence[Speaker] | None = None,
+    culprits: Sequence[ProcessRef] | None = None,
 ) -> Finding:
     return Finding(
         cause,
         sentence(summary),
-        [clue.cite for clue in error.alike],
+        [event.cite for event in error.alike],
         steps,
         error.culprits if culprits is None else culprits,
         confidence,
@@ -64,7 +64,7 @@ def blame(
 def out_of_gpu_memory(facts: Facts) -> Iterator[Finding]:
     """The rank that runs out may not be the one that took the memory."""
     for error in error_of(facts, Kind.GPU_OOM):
-        text = error.clue.detail
+        text = error.event.detail
         device = re.search(r"GPU (\d+)", text)
         gpu = f"GPU {device[1]}" if device else "its GPU"
         if holders := _other_holders(text):
@@ -83,7 +83,7 @@ def out_of_gpu_memory(facts: Facts) -> Iterator[Finding]:
         yield blame(error, Cause.GPU_OOM, f"{error.who} ran out of memory on {gpu}", steps, restart_helps=False)
 
 
-def _other_holders(text: str) -> list[Speaker]:
+def _other_holders(text: str) -> list[ProcessRef]:
     found = re.findall(rf"Process (\d{{1,9}}) has {_SIZE} memory in use", text)
     held = sorted((float(amount) * _UNITS[unit], int(pid)) for pid, amount, unit in found)
     if "this process has" not in text and held:  # in a container, the process itself is listed under its host's pid
@@ -92,7 +92,7 @@ def _other_holders(text: str) -> list[Speaker]:
     capacity = _size(f"total capac\\w+ of {_SIZE}", text)
     much = sum(amount for amount, _ in held) > _LARGE_SHARE * capacity
     could_fit = _size(f"allocate {_SIZE}", text) <= capacity
-    return [Speaker(pid=pid) for _, pid in held] if much and could_fit else []
+    return [ProcessRef(pid=pid) for _, pid in held] if much and could_fit else []
 
 
 def _size(pattern: str, text: str) -> float:
@@ -110,7 +110,7 @@ def out_of_host_memory(facts: Facts) -> Iterator[Finding]:
         summary = f"the DataLoader workers of {error.who} ran out of shared memory"
         yield blame(error, Cause.HOST_OOM, summary, steps, restart_helps=False)
     for error in error_of(facts, Kind.EXIT):
-        if error.clue.number == -SIGKILL:
+        if error.event.number == -SIGKILL:
             summary = f"{error.who} died of a SIGKILL that the launcher did not send: most likely the OOM killer's"
             steps = ["Confirm it on that machine: dmesg -T | grep -i 'killed process'.", relief]
             yield blame(error, Cause.HOST_OOM, summary, steps, "medium")
@@ -118,13 +118,13 @@ def out_of_host_memory(facts: Facts) -> Iterator[Finding]:
 
 def disk_full(facts: Facts) -> Iterator[Finding]:
     for error in error_of(facts, Kind.DISK_FULL):
-        path = re.search(r"""['"](/[^'"]{1,300})['"]""", error.clue.detail)
+        path = re.search(r"""['"](/[^'"]{1,300})['"]""", error.event.detail)
         steps = [
             f"Check space, inodes and quota for {path[1] if path else 'the output directory'}: df -h, df -i, quota. "
             "On Lustre one full target is enough (lfs df).",
             "A checkpoint that was being written is torn: resume from the one before.",
         ]
-        sure = re.search("No space|quota", error.clue.detail)
+        sure = re.search("No space|quota", error.event.detail)
         summary = f"{error.who} could not write a file: {'the disk is' if sure else 'most likely the disk is'} full"
         yield blame(error, Cause.DISK_FULL, summary, steps, "high" if sure else "medium", restart_helps=False)
 
@@ -165,10 +165,10 @@ def loader_timeout(facts: Facts) -> Iterator[Finding]:
 
 def crash_at_exit(facts: Facts) -> Iterator[Finding]:
     """The probe saw the script end, and no peer still needed the rank."""
-    deaths = [clue for clue in facts.failed_exits if -(clue.number or 0) in _CRASH_SIGNALS]
-    deaths += facts.clues(Kind.FATAL_SIGNAL)
+    deaths = [event for event in facts.failed_exits if -(event.number or 0) in _CRASH_SIGNALS]
+    deaths += facts.events(Kind.FATAL_SIGNAL)
     finished = facts.evidence.finished_ranks
-    if deaths and finished and ranks_of(deaths) <= finished and not facts.clues(Kind.PEER_LOST):
+    if deaths and finished and ranks_of(deaths) <= finished and not facts.events(Kind.PEER_LOST):
         error = FirstError(deaths[0], deaths, ranks(ranks_of(deaths)))
         summary = f"{error.who} died of {_signal_name(error)} while exiting, after the script had come to its end"
         steps = [_CLEAN_EXIT, "The launcher stops the other ranks at that: put a barrier after their last save."]
@@ -182,21 +182,21 @@ def fatal_signal(facts: Facts) -> Iterator[Finding]:
 
 def unexplained_abort(facts: Facts) -> Iterator[Finding]:
     """SIGABRT usually marks a rank that timed out, so it is a crash only if the log before it is there and quiet."""
-    aborts = [clue for clue in facts.failed_exits if clue.number == -SIGABRT]
-    noise = facts.clues(Kind.TIMEOUT, Kind.PEER_LOST, Kind.NCCL_ERROR, Kind.DUMP_SIGNAL, Kind.CLIPPED)
+    aborts = [event for event in facts.failed_exits if event.number == -SIGABRT]
+    noise = facts.events(Kind.TIMEOUT, Kind.PEER_LOST, Kind.NCCL_ERROR, Kind.DUMP_SIGNAL, Kind.CLIPPED)
     if len(aborts) == 1 and not noise and (facts.evidence.trigger or aborts[0].after_steps):
         yield _crash(facts, FirstError(aborts[0], aborts, [aborts[0].who]))
 
 
 def _signal_name(error: FirstError) -> str:
-    number = abs(error.clue.number or 0)
+    number = abs(error.event.number or 0)
     return signal.Signals(number).name if 0 < number < _NAMED_SIGNALS else "a fatal signal"
 
 
 def _crash(facts: Facts, error: FirstError) -> Finding:
     cause = _signal_name(error)
     summary = f"{error.who} died of {cause}" + (f" at {error.where}" if error.where else "")
-    for profiler in facts.clues(Kind.PROFILER, survived=True):
+    for profiler in facts.events(Kind.PROFILER, survived=True):
         flags = [flag for flag in _PROFILER_FLAGS if re.search(rf"{flag}(?![\w-]|[= ](?:false|none))", profiler.detail)]
         steps = [
             f"Drop these flags one at a time, in this order: {', '.join(flags)}."
@@ -214,6 +214,6 @@ def _crash(facts: Facts, error: FirstError) -> Finding:
     ]
     if cause == "SIGBUS":
         steps.insert(0, "SIGBUS often means a full /dev/shm, or a mapped file that was cut short.")
-    if not error.where and any("without an active exception" in clue.detail for clue in error.alike):
+    if not error.where and any("without an active exception" in event.detail for event in error.alike):
         steps.insert(0, _CLEAN_EXIT)
     return blame(error, Cause.NATIVE_CRASH, summary, steps, "medium" if cause == "SIGABRT" else "high")

@@ -20,7 +20,7 @@ from supervise.diagnose.activity import (
 from supervise.diagnose.identities import from_several_launchers, resolve_ranks, world_size
 from supervise.diagnose.parts import distinct_parts, members_by_stride
 from supervise.model.capture import Trigger
-from supervise.model.evidence import MOST_RANKS, Clue, Counters, Evidence, Issued, Kind, Speaker, Stacks
+from supervise.model.evidence import MAX_RANKS, Counters, Evidence, Issued, Kind, LogEvent, ProcessRef, Stacks
 from supervise.model.record import Record
 from supervise.model.stacks import Frame
 from supervise.model.verdict import Citation
@@ -33,14 +33,14 @@ _WRAPPERS = ("srun", "ssh", "job")
 _Fact = TypeVar("_Fact")
 
 
-class Member(Record, frozen=True):
+class JobProcess(Record, frozen=True):
     """A training process whose stacks or state we have."""
 
     stacks: Stacks
     activity: Activity
 
     @property
-    def who(self) -> Speaker:
+    def who(self) -> ProcessRef:
         return self.stacks.who
 
     @property
@@ -103,7 +103,7 @@ class Wait:
         return ranks_of(self.parts)
 
 
-def ranks_of(observations: Iterable[Clue | Issued | Counters | Member]) -> set[int]:
+def ranks_of(observations: Iterable[LogEvent | Issued | Counters | JobProcess]) -> set[int]:
     return {seen.who.rank for seen in observations if seen.who.rank is not None}
 
 
@@ -111,12 +111,12 @@ def is_default(group: str) -> bool:
     return group.rpartition(":")[2] == "0"
 
 
-def comes_after(one: Clue, other: Clue) -> bool:
+def comes_after(one: LogEvent, other: LogEvent) -> bool:
     """Whether `one` is known to be the later: by its place in one source, or else by the clock."""
     return one.order > other.order if one.cite.source == other.cite.source else later_by_the_clock(one, other)
 
 
-def later_by_the_clock(one: Clue, other: Clue) -> bool:
+def later_by_the_clock(one: LogEvent, other: LogEvent) -> bool:
     if one.time is None or other.time is None:
         return False
     return _CLOCK_SLACK < (one.time - other.time) % DAY < DAY // 2  # times of day wrap at midnight
@@ -128,13 +128,13 @@ class Facts:
     def __init__(self, evidence: Evidence) -> None:
         self.evidence = resolve_ranks(evidence)
         self.computed: dict[object, Any] = {}
-        self._clues: dict[Kind, list[Clue]] = defaultdict(list)
-        for clue in self.evidence.clues:
-            self._clues[clue.kind].append(clue)
+        self._events: dict[Kind, list[LogEvent]] = defaultdict(list)
+        for event in self.evidence.events:
+            self._events[event.kind].append(event)
 
-    def clues(self, *kinds: Kind, survived: bool = False) -> list[Clue]:
+    def events(self, *kinds: Kind, survived: bool = False) -> list[LogEvent]:
         """Of these kinds, without those that training outlived unless asked."""
-        return [clue for kind in kinds for clue in self._clues.get(kind, ()) if survived or not clue.survived]
+        return [event for kind in kinds for event in self._events.get(kind, ()) if survived or not event.survived]
 
     @property
     def still_running(self) -> bool:
@@ -142,7 +142,7 @@ class Facts:
 
     @cached_property
     def world(self) -> int | None:
-        size = world_size(self.evidence.clues)
+        size = world_size(self.evidence.events)
         return size if size and max(self.seen_ranks, default=0) < size else None
 
     @cached_property
@@ -152,64 +152,64 @@ class Facts:
     @cached_property
     def seen_ranks(self) -> set[int]:
         evidence = self.evidence
-        groups = (evidence.clues, evidence.issued, evidence.counters, evidence.stacks)
+        groups = (evidence.events, evidence.issued, evidence.counters, evidence.stacks)
         return {seen.who.rank for group in groups for seen in group if seen.who.rank is not None}
 
     @cached_property
     def one_node(self) -> bool:
-        return {clue.number for clue in self.clues(Kind.NODES)} == {1}
+        return {event.number for event in self.events(Kind.NODES)} == {1}
 
     @cached_property
-    def failed_exits(self) -> list[Clue]:
+    def failed_exits(self) -> list[LogEvent]:
         """Exits that the launcher did not bring about, one for each process."""
-        closed = {clue.who.pid for clue in self.clues(Kind.CLOSED)} - {None}
-        exits: dict[object, Clue] = {}
-        for clue in self.clues(Kind.EXIT):
-            if clue.number and not (clue.number in (-SIGKILL, -SIGTERM) and clue.who.pid in closed):
-                key = (clue.who.rank, clue.who.pid if clue.who.rank is None else None, clue.number)
-                earlier = exits.setdefault(key, clue)
-                exits[key] = replace(earlier, who=replace(clue.who, host=clue.who.host or earlier.who.host))
+        closed = {event.who.pid for event in self.events(Kind.CLOSED)} - {None}
+        exits: dict[object, LogEvent] = {}
+        for event in self.events(Kind.EXIT):
+            if event.number and not (event.number in (-SIGKILL, -SIGTERM) and event.who.pid in closed):
+                key = (event.who.rank, event.who.pid if event.who.rank is None else None, event.number)
+                earlier = exits.setdefault(key, event)
+                exits[key] = replace(earlier, who=replace(event.who, host=event.who.host or earlier.who.host))
         # A wrapper only passes on the failure of the launcher inside it.
-        inner = [clue for clue in exits.values() if clue.detail not in _WRAPPERS]
-        relayed = {1, *(clue.number for clue in inner)} if inner else set()
-        return [clue for clue in exits.values() if clue.detail not in _WRAPPERS or clue.number not in relayed]
+        inner = [event for event in exits.values() if event.detail not in _WRAPPERS]
+        relayed = {1, *(event.number for event in inner)} if inner else set()
+        return [event for event in exits.values() if event.detail not in _WRAPPERS or event.number not in relayed]
 
     @cached_property
     def launched_ranks(self) -> set[int]:
         """Ranks that a launcher's last words show to have existed: it names or signals each of its own."""
-        ended = self.clues(Kind.EXIT, Kind.CLOSED)
+        ended = self.events(Kind.EXIT, Kind.CLOSED)
         ranks = ranks_of(ended)
         if from_several_launchers(ended):
             return ranks
         offsets = {
             c.who.rank - c.who.local_rank for c in ended if c.who.rank is not None and c.who.local_rank is not None
         }
-        count = max(len({clue.who.pid for clue in ended} - {None}), *(1 + (c.who.local_rank or 0) for c in ended), 0)
+        count = max(len({event.who.pid for event in ended} - {None}), *(1 + (c.who.local_rank or 0) for c in ended), 0)
         if not offsets and self.seen_ranks and max(self.seen_ranks) < count:
             offsets = {0}
         first = offsets.pop() if len(offsets) == 1 else None
-        return ranks if first is None else ranks | set(range(first, first + min(count, MOST_RANKS)))
+        return ranks if first is None else ranks | set(range(first, first + min(count, MAX_RANKS)))
 
-    def describe(self, who: Speaker) -> Speaker:
+    def describe(self, who: ProcessRef) -> ProcessRef:
         """With the pid and the host that other lines give for this rank."""
         known = self._places.get(who.rank) if who.rank is not None else None
         return replace(who, pid=who.pid or known.pid, host=known.host or who.host) if known else who
 
     @cached_property
-    def _places(self) -> dict[int, Speaker]:
-        places: dict[int, Speaker] = {}
-        for who in [m.who for m in self.members] + [c.who for c in self.clues(Kind.IDENTITY, Kind.EXIT)]:
+    def _places(self) -> dict[int, ProcessRef]:
+        places: dict[int, ProcessRef] = {}
+        for who in [m.who for m in self.members] + [c.who for c in self.events(Kind.IDENTITY, Kind.EXIT)]:
             if who.rank is not None:
                 known = places.get(who.rank, who)
-                places[who.rank] = Speaker(who.rank, pid=known.pid or who.pid, host=known.host or who.host)
+                places[who.rank] = ProcessRef(who.rank, pid=known.pid or who.pid, host=known.host or who.host)
         return places
 
     # Stacks
 
     @cached_property
-    def members(self) -> list[Member]:
+    def members(self) -> list[JobProcess]:
         """The newest stacks of each training process."""
-        states = {clue.who.pid: clue.detail.partition(" ") for clue in self.clues(Kind.PROCESS_STATE)}
+        states = {event.who.pid: event.detail.partition(" ") for event in self.events(Kind.PROCESS_STATE)}
         newest: dict[object, Stacks] = {}
         for index, stacks in enumerate(self.evidence.stacks):
             who = stacks.who
@@ -222,19 +222,21 @@ class Facts:
             if key not in newest or (stacks.threads and not (newest[key].capture and newest[key].threads)):
                 newest[key] = stacks
         dumped = {stacks.who.pid for stacks in self.evidence.stacks}
-        for clue in self.clues(Kind.PROCESS_STATE) if not self.timeouts else ():
-            if clue.who.pid not in dumped:
-                state, _, channel = states[clue.who.pid]
-                newest[clue.who] = Stacks(clue.who, clue.cite, state=state, wait_channel=channel, unreadable=True)
-        return [Member(stacks, read_activity(stacks)) for stacks in newest.values()]
+        for event in self.events(Kind.PROCESS_STATE) if not self.timeouts else ():
+            if event.who.pid not in dumped:
+                state, _, channel = states[event.who.pid]
+                newest[event.who] = Stacks(event.who, event.cite, state=state, wait_channel=channel, unreadable=True)
+        return [JobProcess(stacks, read_activity(stacks)) for stacks in newest.values()]
 
     @cached_property
-    def member_by_rank(self) -> dict[int, Member]:
+    def member_by_rank(self) -> dict[int, JobProcess]:
         return {member.who.rank: member for member in self.members if member.who.rank is not None}
 
     @cached_property
-    def loader_workers(self) -> list[Member]:
-        return [Member(stacks, read_activity(stacks)) for stacks in self.evidence.stacks if is_loader_worker(stacks)]
+    def loader_workers(self) -> list[JobProcess]:
+        return [
+            JobProcess(stacks, read_activity(stacks)) for stacks in self.evidence.stacks if is_loader_worker(stacks)
+        ]
 
     # Collectives
 
@@ -254,7 +256,7 @@ class Facts:
         members: Iterable[int] | None = self.evidence.members.get(group)
         if not members and self.world and (is_default(group) or size == self.world):
             members = self.everyone
-        if not members and size and is_default(group) and size <= MOST_RANKS:
+        if not members and size and is_default(group) and size <= MAX_RANKS:
             members = range(size)
         if not members and size:
             members = members_by_stride(parts, size)
@@ -270,8 +272,8 @@ class Facts:
         return groups
 
     @cached_property
-    def timeouts(self) -> list[Clue]:
-        return self.clues(Kind.TIMEOUT)
+    def timeouts(self) -> list[LogEvent]:
+        return self.events(Kind.TIMEOUT)
 
     @cached_property
     def waiting_ranks(self) -> set[int]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from supervise.model.evidence import Speaker
+from supervise.model.evidence import ProcessRef
 from supervise.model.verdict import Cause, Citation, Confidence
 
 
@@ -15,7 +15,7 @@ class Finding:
     summary: str
     cites: Sequence[Citation]
     steps: Sequence[str] = ()
-    culprits: Sequence[Speaker] = ()
+    culprits: Sequence[ProcessRef] = ()
     confidence: Confidence = "high"
     where: str | None = None
     first_error: str | None = None

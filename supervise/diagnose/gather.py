@@ -8,8 +8,8 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from supervise.model.capture import Capture, LogText, ProcessCapture, Role, Trigger
-from supervise.model.collectives import Collective, Records
-from supervise.model.evidence import Clue, Counters, Evidence, Issued, Kind, Observation, Speaker, Stacks
+from supervise.model.collectives import Collective, FlightRecord
+from supervise.model.evidence import Counters, Evidence, Issued, Kind, LogEvent, Observation, ProcessRef, Stacks
 from supervise.model.gpus import GpuReading
 from supervise.model.stacks import Snapshot
 from supervise.model.verdict import Citation
@@ -18,10 +18,10 @@ from supervise.parse.operations import EQUAL_SIZES, operation_name
 
 _Seen = TypeVar("_Seen")
 _BLOCKED_DRIVER = 10.0  # seconds; a busy driver can be slow to answer, but not for this long
-_MOST_DIMENSIONS = 16  # a damaged dump must not make a product of any length
+_MAX_DIMENSIONS = 16  # a damaged dump must not make a product of any length
 _CAPTURES = "captures.json"
 _A_RANK = Citation(_CAPTURES, 1, "a rank")
-RankRecords = tuple[Speaker, str, Records]  # whose, and from which source
+RankRecords = tuple[ProcessRef, str, FlightRecord]  # whose, and from which source
 
 
 def from_readings(readings: Sequence[Reading], records: Sequence[RankRecords] = ()) -> Evidence:
@@ -32,7 +32,7 @@ def from_readings(readings: Sequence[Reading], records: Sequence[RankRecords] = 
         return tuple(observation for observation in seen if isinstance(observation, kind))
 
     return Evidence(
-        only(Clue),
+        only(LogEvent),
         only(Issued),
         only(Counters),
         only(Stacks),
@@ -54,14 +54,16 @@ def from_captures(captures: Sequence[Capture]) -> Evidence:
         # After a crash the ranks are gone or in turmoil; a dump from the stall before it shows them as they stood.
         shown, folder = (capture.earlier, "earlier/") if capture.earlier else (capture, "")
         for process in shown.processes:
-            who = Speaker(process.process.rank, process.process.local_rank, pid=process.process.pid, host=capture.host)
+            who = ProcessRef(
+                process.process.rank, process.process.local_rank, pid=process.process.pid, host=capture.host
+            )
             crashed = trigger is Trigger.CRASH and shown is capture
             if process.process.role in (Role.RANK, Role.WORKER) and not (crashed and not process.snapshots):
                 seen.append(_read_process(process, who, folder + process.source))
             if process.records and process.process.role is Role.RANK:
                 records.append((who, _CAPTURES, process.records))
         if capture.earlier and not any(process.records for process in shown.processes):
-            late = [(Speaker(p.process.rank), _CAPTURES, p.records) for p in capture.processes if p.records]
+            late = [(ProcessRef(p.process.rank), _CAPTURES, p.records) for p in capture.processes if p.records]
             records += late
     evidence = from_readings([Reading(seen), *readings], records)
     return replace(
@@ -77,46 +79,48 @@ def from_captures(captures: Sequence[Capture]) -> Evidence:
 
 def merge(live: Evidence, text: Evidence) -> Evidence:
     """A stored incident, with other files that were given beside it."""
-    fields = ("clues", "issued", "counters", "stacks", "last_lines", "missing")
+    fields = ("events", "issued", "counters", "stacks", "last_lines", "missing")
     joined = {name: getattr(live, name) + getattr(text, name) for name in fields}
     return replace(live, members=live.members | text.members, **joined)
 
 
 def _read_log(log: LogText, capture: Capture, many_nodes: bool) -> Reading:
-    reading = read_text(log.text, log.source, Speaker(log.rank, host=capture.host if many_nodes else ""))
+    reading = read_text(log.text, log.source, ProcessRef(log.rank, host=capture.host if many_nodes else ""))
     # The job's own words about its size, and a tail's torn first line, say less than the capture does.
     ignored = [Kind.WORLD_SIZE, Kind.CLIPPED] if capture.world_size else [Kind.CLIPPED]
     if "kernel" in log.source and capture.gpus.gpus:
         ignored.append(Kind.GPU_FAULT)  # the readings know which GPUs are the job's, and which faults it outlived
-    kept = [seen for seen in reading.observations if not isinstance(seen, Clue) or seen.kind not in ignored]
+    kept = [seen for seen in reading.observations if not isinstance(seen, LogEvent) or seen.kind not in ignored]
     return replace(reading, observations=kept)
 
 
-def _read_setting(capture: Capture) -> Iterator[Clue]:
-    def clue(kind: Kind, text: str, who: Speaker | None = None, number: int | None = None, detail: str = "") -> Clue:
-        return Clue(kind, who or Speaker(), Citation(_CAPTURES, 1, text), number=number, detail=detail)
+def _read_setting(capture: Capture) -> Iterator[LogEvent]:
+    def event(
+        kind: Kind, text: str, who: ProcessRef | None = None, number: int | None = None, detail: str = ""
+    ) -> LogEvent:
+        return LogEvent(kind, who or ProcessRef(), Citation(_CAPTURES, 1, text), number=number, detail=detail)
 
     if capture.world_size:
-        yield clue(Kind.WORLD_SIZE, f"world size {capture.world_size}", number=capture.world_size)
+        yield event(Kind.WORLD_SIZE, f"world size {capture.world_size}", number=capture.world_size)
     for host in capture.lost_hosts:
-        yield clue(Kind.NODE_FAILURE, capture.reason or f"{host} stopped answering", detail=host)
+        yield event(Kind.NODE_FAILURE, capture.reason or f"{host} stopped answering", detail=host)
     ranks = [process.process for process in capture.processes if process.process.role is Role.RANK]
-    speakers = [Speaker(rank.rank, rank.local_rank, pid=rank.pid, host=capture.host) for rank in ranks]
-    yield from (Clue(Kind.IDENTITY, who, _A_RANK) for who in speakers)
+    refs = [ProcessRef(rank.rank, rank.local_rank, pid=rank.pid, host=capture.host) for rank in ranks]
+    yield from (LogEvent(Kind.IDENTITY, who, _A_RANK) for who in refs)
     if len(ranks) == capture.world_size:
-        yield clue(Kind.NODES, "one node", number=1)
+        yield event(Kind.NODES, "one node", number=1)
     command = " ".join(capture.command)
     if any(word.rpartition("/")[2] == "nsys" for word in capture.command) or any(
         "NSYS_PROFILING_SESSION_ID" in rank.environment for rank in ranks
     ):
-        yield clue(Kind.PROFILER, command, detail=command)
+        yield event(Kind.PROFILER, command, detail=command)
     if capture.trigger is Trigger.CRASH and (code := capture.exit_code):
-        who = speakers[0] if len(speakers) == 1 == (capture.world_size or 1) else None
+        who = refs[0] if len(refs) == 1 == (capture.world_size or 1) else None
         # Shells report signals 1 to 31 as 128 plus their number.
-        yield clue(Kind.EXIT, f"the job exited with {code}", who, 128 - code if 128 < code < 160 else code, "job")
+        yield event(Kind.EXIT, f"the job exited with {code}", who, 128 - code if 128 < code < 160 else code, "job")
 
 
-def _read_process(process: ProcessCapture, who: Speaker, source: str) -> Stacks:
+def _read_process(process: ProcessCapture, who: ProcessRef, source: str) -> Stacks:
     snapshots = process.snapshots
     return Stacks(
         who,
@@ -177,18 +181,18 @@ def _read_records(records: Sequence[RankRecords]) -> Iterator[Issued | Counters]
             yield Counters(who, Citation(source, 1, text), group, entry.sequence, completed)
 
 
-def _oldest_unfinished(records: Records) -> Mapping[str, int]:
+def _oldest_unfinished(records: FlightRecord) -> Mapping[str, int]:
     unfinished = (entry for entry in reversed(records.collectives) if not entry.finished and not entry.point_to_point)
     return {_group(entry): entry.sequence for entry in unfinished}
 
 
-def _issued(who: Speaker, source: str, entry: Collective, group: str) -> Issued:
+def _issued(who: ProcessRef, source: str, entry: Collective, group: str) -> Issued:
     operation = operation_name(entry.operation)
     shape = ""
     # Gloo records a reduce-scatter as all_reduce; the list form of NCCL's all-gather may be uneven.
     if operation in EQUAL_SIZES and entry.input_sizes and (entry.backend, entry.operation) != ("nccl", "all_gather"):
         kind = entry.dtypes[0] if entry.dtypes else ""
-        count = sum(prod(sizes[:_MOST_DIMENSIONS]) for sizes in entry.input_sizes)
+        count = sum(prod(sizes[:_MAX_DIMENSIONS]) for sizes in entry.input_sizes)
         shape = f"{count} {kind} elements".replace("  ", " ")
     state = "finished" if entry.finished else "unfinished"
     text = f"rank {who.rank}: {entry.operation} {entry.sequence} of group {entry.group}, {shape or 'issued'}, {state}"

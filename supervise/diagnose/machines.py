@@ -10,10 +10,10 @@ from supervise.diagnose.finding import Finding
 from supervise.diagnose.first_error import SIGTERM
 from supervise.diagnose.wording import name, ranks, says, sentence, shorten
 from supervise.model.durations import format_duration
-from supervise.model.evidence import Kind, Speaker
+from supervise.model.evidence import Kind, ProcessRef
 from supervise.model.gpus import GpuActivity, GpuReading
 from supervise.model.verdict import Cause, Citation
-from supervise.stacks.table import Doing
+from supervise.stacks.table import ActivityKind
 
 _CLEAN_UP_XID = 45  # follows any other error, and any kill
 _PROGRAM_XIDS = (13, 31, 43)  # usually an application's own bad access
@@ -26,15 +26,15 @@ NEXT_TIME = "Run the job under supervise, or run `supervise dump PID` while it h
 
 def lost_node(facts: Facts) -> Iterator[Finding]:
     """SLURM prints its cancellation on any node; only `Node failure on` names the lost one."""
-    if clues := facts.clues(Kind.NODE_FAILURE, survived=True):
-        hosts = list(dict.fromkeys(clue.detail for clue in clues if clue.detail))
+    if events := facts.events(Kind.NODE_FAILURE, survived=True):
+        hosts = list(dict.fromkeys(event.detail for event in events if event.detail))
         lost = shorten(", ".join(hosts))
         yield Finding(
             Cause.NODE_LOST,
             f"The job lost {lost or 'a node'}.",
-            [clue.cite for clue in clues],
+            [event.cite for event in events],
             [f"Run again without {lost or 'that node'}, and ask its administrator why it went down."],
-            [Speaker(host=host) for host in hosts],
+            [ProcessRef(host=host) for host in hosts],
         )
 
 
@@ -47,7 +47,7 @@ def faulty_gpu(facts: Facts) -> Iterator[Finding]:
             sentence(f"{_name_gpu(gpu)} has a hardware fault: {fault.text}"),
             [Citation("captures.json", 1, f"{_name_gpu(gpu)}: {fault.text}") for gpu, fault in faulty],
             _REPLACE_GPU,
-            [Speaker(rank, host=gpu.host) for gpu, _ in faulty for rank in gpu.ranks or (None,)],
+            [ProcessRef(rank, host=gpu.host) for gpu, _ in faulty for rank in gpu.ranks or (None,)],
             gpus=[gpu.uuid for gpu, _ in faulty],
             restart_helps=False,
         )
@@ -60,7 +60,7 @@ def faulty_gpu(facts: Facts) -> Iterator[Finding]:
 def stuck_watchdog(facts: Facts) -> Iterator[Finding]:
     """NCCL's watchdog only polls CUDA. If it is stuck before any timeout, so is that rank's driver, or its GIL."""
     for error in error_of(facts, Kind.WATCHDOG_STUCK):
-        if any(clue.who.rank == error.clue.who.rank for clue in facts.clues(Kind.GIL_HELD)):
+        if any(event.who.rank == error.event.who.rank for event in facts.events(Kind.GIL_HELD)):
             summary = f"a thread of {error.who} holds the GIL and does not return, which also blocks NCCL's watchdog"
             yield blame(error, Cause.DEADLOCK, summary, [NEXT_TIME], "medium")
         summary = f"NCCL's watchdog on {error.who} was stuck in a CUDA call before any collective timed out"
@@ -82,7 +82,7 @@ def odd_gpu(facts: Facts) -> Iterator[Finding]:
             f"{_name_gpu(gpu)}{f' ({name(culprits)})' if culprits else ''} is idle while the others spin, waiting.",
             [Citation("captures.json" if facts.evidence.trigger else "nvidia-smi", 1, f"{_name_gpu(gpu)} is idle")],
             ["Look for Xid lines in that machine's dmesg; if the same GPU is the odd one again, leave it out."],
-            culprits or [Speaker(host=gpu.host)],
+            culprits or [ProcessRef(host=gpu.host)],
             "low",
             gpus=[gpu.uuid] if gpu.uuid else [],
         )
@@ -91,7 +91,7 @@ def odd_gpu(facts: Facts) -> Iterator[Finding]:
 def blocked_driver(facts: Facts) -> Iterator[Finding]:
     if hosts := facts.evidence.driver_blocked:
         summary = f"The GPU driver on {', '.join(hosts)} does not answer."
-        culprits = [Speaker(host=host) for host in hosts]
+        culprits = [ProcessRef(host=host) for host in hosts]
         yield Finding(
             Cause.DEVICE_STALL, summary, [Citation("captures.json", 1, summary)], _REPLACE_GPU, culprits, "low"
         )
@@ -99,13 +99,13 @@ def blocked_driver(facts: Facts) -> Iterator[Finding]:
 
 def gpu_warning(facts: Facts) -> Iterator[Finding]:
     """An Xid that proves no fault by itself, when nothing else explains the failure."""
-    clue = next((clue for clue in facts.clues(Kind.GPU_WARNING) if clue.number != _CLEAN_UP_XID), None)
-    if clue and not facts.evidence.trigger:
-        program = clue.number in _PROGRAM_XIDS
+    event = next((event for event in facts.events(Kind.GPU_WARNING) if event.number != _CLEAN_UP_XID), None)
+    if event and not facts.evidence.trigger:
+        program = event.number in _PROGRAM_XIDS
         yield Finding(
             Cause.USER_ERROR if program else Cause.GPU_FAULT,
-            sentence(f"The driver logged {clue.detail}"),
-            [clue.cite],
+            sentence(f"The driver logged {event.detail}"),
+            [event.cite],
             ["Rerun under compute-sanitizer; if it keeps to one GPU, suspect that."] if program else _REPLACE_GPU,
             confidence="low",
         )
@@ -113,20 +113,20 @@ def gpu_warning(facts: Facts) -> Iterator[Finding]:
 
 def stopped_from_outside(facts: Facts) -> Iterator[Finding]:
     """A signal to the launcher is the cause only if the job was well until then."""
-    stops = facts.clues(Kind.STOPPED)
+    stops = facts.events(Kind.STOPPED)
     if not stops or any(stop.silence for stop in stops):
         return
     stop = stops[0]
-    earlier = facts.clues(Kind.TIMEOUT, Kind.RENDEZVOUS, Kind.NAMES_ABSENT)
-    reason = next((clue.detail for clue in stops if clue.detail.startswith("due to")), "")
+    earlier = facts.events(Kind.TIMEOUT, Kind.RENDEZVOUS, Kind.NAMES_ABSENT)
+    reason = next((event.detail for event in stops if event.detail.startswith("due to")), "")
     if not reason:  # srun cancels the step once a task has failed
-        earlier += [clue for clue in facts.failed_exits if clue.number != -SIGTERM]
-    if any(comes_after(stop, clue) for clue in earlier) or _looks_hung(facts):
+        earlier += [event for event in facts.failed_exits if event.number != -SIGTERM]
+    if any(comes_after(stop, event) for event in earlier) or _looks_hung(facts):
         return
     yield Finding(
         Cause.PREEMPTED,
         f"The job was stopped from outside ({reason or stop.detail}); errors after that follow from it.",
-        [clue.cite for clue in stops],
+        [event.cite for event in stops],
         [_after_stop(reason or stop.detail)],
     )
 
@@ -137,8 +137,10 @@ def _looks_hung(facts: Facts) -> bool:
     if any(not member.stacks.interrupted for member in members):
         return True
     doings = {member.activity.doing for member in members}
-    timed = any(stop.silence == 0 for stop in facts.clues(Kind.STOPPED))
-    return not timed and bool(doings & {*WAITS_FOR_PEERS, Doing.LOCK_FILE, Doing.LOCK, Doing.LOADER})
+    timed = any(stop.silence == 0 for stop in facts.events(Kind.STOPPED))
+    return not timed and bool(
+        doings & {*WAITS_FOR_PEERS, ActivityKind.LOCK_FILE, ActivityKind.LOCK, ActivityKind.LOADER}
+    )
 
 
 def _after_stop(reason: str) -> str:
@@ -151,13 +153,15 @@ def _after_stop(reason: str) -> str:
 
 def terminated(facts: Facts) -> Iterator[Finding]:
     exits = facts.failed_exits
-    if exits and all(clue.number == -SIGTERM for clue in exits) and not facts.timeouts:
-        summary = sentence(says([clue.who for clue in exits], "was ended by a SIGTERM that the launcher did not send"))
-        yield Finding(Cause.PREEMPTED, summary, [clue.cite for clue in exits], [_after_stop("")], confidence="low")
+    if exits and all(event.number == -SIGTERM for event in exits) and not facts.timeouts:
+        summary = sentence(
+            says([event.who for event in exits], "was ended by a SIGTERM that the launcher did not send")
+        )
+        yield Finding(Cause.PREEMPTED, summary, [event.cite for event in exits], [_after_stop("")], confidence="low")
 
 
 def silent_before_stop(facts: Facts) -> Iterator[Finding]:
-    for stop in facts.clues(Kind.STOPPED):
+    for stop in facts.events(Kind.STOPPED):
         if stop.silence:
             summary = f"The job had logged no step for {format_duration(stop.silence)} when it was stopped"
             yield Finding(

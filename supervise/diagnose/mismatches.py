@@ -8,16 +8,16 @@ from typing import TypeVar
 from supervise.diagnose.absence import behind
 from supervise.diagnose.activity import zero_phase
 from supervise.diagnose.crashes import blame, error_of
-from supervise.diagnose.facts import Facts, Member, Wait, ranks_of
+from supervise.diagnose.facts import Facts, JobProcess, Wait, ranks_of
 from supervise.diagnose.finding import Finding
 from supervise.diagnose.wording import name_collective, says, sentence
 from supervise.model.evidence import Issued, Kind
 from supervise.model.verdict import Cause, Confidence
 from supervise.parse.operations import POINT_TO_POINT
 from supervise.stacks.frames import own_frame, place
-from supervise.stacks.table import Doing
+from supervise.stacks.table import ActivityKind
 
-_Part = TypeVar("_Part", Issued, Member)
+_Part = TypeVar("_Part", Issued, JobProcess)
 _LEAF_MODULES = (
     "ZeRO-3 ranks ran different modules. With a mixture of experts, mark the block with "
     "deepspeed.utils.set_z3_leaf_modules(model, [YourMoeBlock]); otherwise make every rank run the same modules."
@@ -169,31 +169,31 @@ def _not_come(facts: Facts, wait: Wait) -> set[int]:
     return set(behind(facts, wait)) | uncounted | ranks_of(part for part in wait.pending if part.queued)
 
 
-def _without_cut_dumps(members: list[Member]) -> list[Member]:
+def _without_cut_dumps(members: list[JobProcess]) -> list[JobProcess]:
     """A paste may end inside its last dump, which then lacks the frames or the autograd thread that the others show."""
     if len(members) < 3 or members[-1].stacks.capture:  # it takes two others to show what is usual
         return members
     *others, last = members
     lacks_callers = last.activity.own is None and all(member.activity.own for member in others)
     lacks_threads = len(last.stacks.threads) == 1 < min(len(member.stacks.threads) for member in others)
-    return others if lacks_callers or (lacks_threads and last.activity.doing is Doing.BACKWARD) else members
+    return others if lacks_callers or (lacks_threads and last.activity.doing is ActivityKind.BACKWARD) else members
 
 
 def different_stacks(facts: Facts) -> Iterator[Finding]:
     """With no records, the stacks show which collective each process is in."""
-    members = [m for m in facts.members if m.activity.doing in (Doing.COLLECTIVE, Doing.BACKWARD)]
+    members = [m for m in facts.members if m.activity.doing in (ActivityKind.COLLECTIVE, ActivityKind.BACKWARD)]
     if any(member.stacks.moving and not member.waits for member in members):
         return
     if facts.waits and not any(zero_phase(member.activity) for member in members):
         return
-    if any(member.activity.doing is Doing.POINT_TO_POINT for member in facts.members):
+    if any(member.activity.doing is ActivityKind.POINT_TO_POINT for member in facts.members):
         return  # pipeline stages differ by design
     members = _without_cut_dumps(members)
     sides = _sides(members, lambda member: member.activity.operation or member.activity.doing)
     if len(sides) < 2:
         return
 
-    def tell(side: list[Member]) -> str:
+    def tell(side: list[JobProcess]) -> str:
         activity = side[0].activity
         doing = f"is in {activity.operation}" if activity.operation else activity.doing.value
         at = f" at {activity.where}" if activity.where and not zero_phase(activity) else ""
@@ -214,6 +214,6 @@ def different_stacks(facts: Facts) -> Iterator[Finding]:
 
 def absurd_allocation(facts: Facts) -> Iterator[Finding]:
     """An object collective that asks for exabytes has read some other collective's bytes as a length."""
-    if not facts.timeouts and (clues := facts.clues(Kind.ABSURD_SIZE)):
+    if not facts.timeouts and (events := facts.events(Kind.ABSURD_SIZE)):
         summary = "An absurd allocation is no lack of memory: the ranks were in different collectives."
-        yield Finding(Cause.COLLECTIVE_MISMATCH, summary, [clue.cite for clue in clues], [_CHECK], confidence="low")
+        yield Finding(Cause.COLLECTIVE_MISMATCH, summary, [event.cite for event in events], [_CHECK], confidence="low")

@@ -8,9 +8,9 @@ from supervise.diagnose.crashes import blame, error_of
 from supervise.diagnose.facts import Facts, Wait
 from supervise.diagnose.finding import Finding
 from supervise.diagnose.wording import name, name_collective, ranks, says, sentence, shorten
-from supervise.model.evidence import Clue, Kind, Speaker
+from supervise.model.evidence import Kind, LogEvent, ProcessRef
 from supervise.model.verdict import Cause
-from supervise.stacks.table import Doing
+from supervise.stacks.table import ActivityKind
 
 _COULD_NOT_START = (126, 127, 255)  # exit codes: not executable, not found, ssh's own failure
 _NCCL_LOG = "Rerun with NCCL_DEBUG=INFO and read each rank's first NCCL WARN line."
@@ -60,12 +60,12 @@ def transport_error(facts: Facts) -> Iterator[Finding]:
 
 def never_met(facts: Facts) -> Iterator[Finding]:
     """The ranks that report a rendezvous timeout are the ones that came."""
-    clues = facts.clues(Kind.RENDEZVOUS)
-    if clues and not facts.waits:
-        clue = max(clues, key=lambda clue: bool(re.search("in use|joined|worker_count", clue.detail, re.I)))
-        absent = _never_counted(facts, clues)
+    events = facts.events(Kind.RENDEZVOUS)
+    if events and not facts.waits:
+        event = max(events, key=lambda event: bool(re.search("in use|joined|worker_count", event.detail, re.I)))
+        absent = _never_counted(facts, events)
         who = f"{name(ranks(absent))} never came" if absent else "the ranks never all met"
-        taken = "in use" in clue.detail.lower()
+        taken = "in use" in event.detail.lower()
         failed = [c for c in facts.failed_exits if c.detail == "ssh" and c.number in _COULD_NOT_START]
         steps = [
             "Read the logs of the nodes that are not shown here: one may have failed before it connected.",
@@ -77,15 +77,15 @@ def never_met(facts: Facts) -> Iterator[Finding]:
             steps[0] = f"The command could not start on {failed[0].who.host}: mend that first."
         yield Finding(
             Cause.RENDEZVOUS,
-            sentence(f"{who}: {shorten(clue.detail)}"),
-            [seen.cite for seen in (clue, *failed, *clues)],
+            sentence(f"{who}: {shorten(event.detail)}"),
+            [seen.cite for seen in (event, *failed, *events)],
             steps,
-            [*ranks(absent), *(Speaker(host=seen.who.host) for seen in failed)],
-            first_error=shorten(clue.detail, 300),
+            [*ranks(absent), *(ProcessRef(host=seen.who.host) for seen in failed)],
+            first_error=shorten(event.detail, 300),
             restart_helps=not taken,
         )
-    members = [member for member in facts.members if member.activity.doing is not Doing.UNSEEN]
-    if members and all(member.activity.doing is Doing.RENDEZVOUS for member in members):
+    members = [member for member in facts.members if member.activity.doing is not ActivityKind.UNSEEN]
+    if members and all(member.activity.doing is ActivityKind.RENDEZVOUS for member in members):
         unseen = facts.everyone - facts.seen_ranks if facts.evidence.trigger else set()
         rest = f"; {len(unseen)} of {facts.world} ranks were not found" if unseen else ""
         yield Finding(
@@ -97,10 +97,10 @@ def never_met(facts: Facts) -> Iterator[Finding]:
         )
 
 
-def _never_counted(facts: Facts, clues: list[Clue]) -> frozenset[int]:
+def _never_counted(facts: Facts, events: list[LogEvent]) -> frozenset[int]:
     """The store barrier counts those that came. If every one of them has reported, the rest are known."""
     pattern = r"on rank: (\d{1,7}), for key: \S+ \(world_size=(\d{1,7}), (?:num_)?worker\w+=(\d{1,7}),"
-    reports = [[int(number) for number in found] for clue in clues for found in re.findall(pattern, clue.detail)]
+    reports = [[int(number) for number in found] for event in events for found in re.findall(pattern, event.detail)]
     came = {rank for rank, _, _ in reports}
     complete = reports and all(counts == [facts.world, len(came)] for _, *counts in reports)
     return facts.everyone - came if complete else frozenset()
@@ -151,7 +151,7 @@ def _is_gloo(group: str) -> bool:
 
 def agreed_but_link_failed(facts: Facts) -> Iterator[Finding]:
     """With every rank in one collective, even a transport error that was logged late is the best explanation."""
-    errors = [clue for clue in facts.clues(Kind.TRANSPORT) if re.search("NET/|ibv_", clue.detail)]
+    errors = [event for event in facts.events(Kind.TRANSPORT) if re.search("NET/|ibv_", event.detail)]
     if errors and facts.timeouts:
         _, meaning, steps, _ = next(row for row in _TRANSPORTS if re.search(row[0], errors[0].detail))
         cites = [errors[0].cite, facts.timeouts[0].cite]
@@ -159,7 +159,7 @@ def agreed_but_link_failed(facts: Facts) -> Iterator[Finding]:
 
 
 def system_error(facts: Facts) -> Iterator[Finding]:
-    clues = [clue for clue in facts.clues(Kind.NCCL_ERROR) if re.search("system ?error", clue.detail, re.I)]
-    if clues and not facts.timeouts and not facts.clues(Kind.PEER_LOST):
+    events = [event for event in facts.events(Kind.NCCL_ERROR) if re.search("system ?error", event.detail, re.I)]
+    if events and not facts.timeouts and not facts.events(Kind.PEER_LOST):
         summary = "A system call of NCCL's failed (sockets, shared memory or InfiniBand); the text does not say which."
-        yield Finding(Cause.TRANSPORT, summary, [clue.cite for clue in clues], [_NCCL_LOG], confidence="low")
+        yield Finding(Cause.TRANSPORT, summary, [event.cite for event in events], [_NCCL_LOG], confidence="low")

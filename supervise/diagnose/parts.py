@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from supervise.model.evidence import MOST_RANKS, Evidence, Issued, Speaker
+from supervise.model.evidence import MAX_RANKS, Evidence, Issued, ProcessRef
 
-_Who = int | Speaker
+_Who = int | ProcessRef
 
 
 def distinct_parts(evidence: Evidence) -> list[Issued]:
@@ -66,4 +66,4 @@ def members_by_stride(parts: list[Issued], size: int) -> range | None:
     stride = (places[high] - places[low]) // (high - low)
     first = places[low] - low * stride
     fits = stride > 0 and first >= 0 and all(rank == first + tag * stride for tag, rank in places.items())
-    return range(first, first + size * stride, stride) if fits and size <= MOST_RANKS else None
+    return range(first, first + size * stride, stride) if fits and size <= MAX_RANKS else None

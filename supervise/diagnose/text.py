@@ -7,9 +7,9 @@ from supervise.model.verdict import Cause, StackGroup, Verdict
 from supervise.parse.masking import mask, printable
 
 WIDTH = 110
-_MOST_GROUPS = 6
-_MOST_CITATIONS = 5
-_MOST_MISSING = 3
+_MAX_GROUPS = 6
+_MAX_CITATIONS = 5
+_MAX_MISSING = 3
 
 
 def render_brief(verdict: Verdict) -> list[str]:
@@ -31,13 +31,13 @@ def render_verdict(verdict: Verdict) -> str:
     if verdict.first_error and verdict.first_error not in verdict.summary:
         lines += _wrap(verdict.first_error, "First error  ", " " * 13)
     sections = {
-        "Stacks": [f"  {row}" for row in _stack_rows(verdict.stack_groups, _MOST_GROUPS)],
+        "Stacks": [f"  {row}" for row in _stack_rows(verdict.stack_groups, _MAX_GROUPS)],
         "Evidence": [
             shorten(f"  {cite.source}:{cite.line}: {_safe(cite.text)}", 2 * WIDTH)
-            for cite in verdict.evidence[:_MOST_CITATIONS]
+            for cite in verdict.evidence[:_MAX_CITATIONS]
         ],
-        "Profiles": [f"  {path}" for path in verdict.profiles[:_MOST_MISSING]],
-        "Missing": [line for note in verdict.missing[:_MOST_MISSING] for line in _wrap(note, "  ", "  ")],
+        "Profiles": [f"  {path}" for path in verdict.profiles[:_MAX_MISSING]],
+        "Missing": [line for note in verdict.missing[:_MAX_MISSING] for line in _wrap(note, "  ", "  ")],
         "Next": [line for n, step in enumerate(verdict.next_steps, 1) for line in _wrap(step, f"  {n}. ", " " * 5)],
     }
     for title, body in sections.items():

@@ -9,12 +9,12 @@ from supervise.diagnose.first_error import SIGABRT
 from supervise.diagnose.machines import NEXT_TIME
 from supervise.diagnose.wording import name, name_collective, says, sentence, shorten
 from supervise.model.capture import Trigger
-from supervise.model.evidence import Clue, Kind
+from supervise.model.evidence import Kind, LogEvent
 from supervise.model.gpus import GpuActivity
 from supervise.model.verdict import Cause
-from supervise.stacks.table import Doing
+from supervise.stacks.table import ActivityKind
 
-_AT_WORK = (Doing.ELSEWHERE, Doing.COMPILING, Doing.SAVING)
+_AT_WORK = (ActivityKind.ELSEWHERE, ActivityKind.COMPILING, ActivityKind.SAVING)
 
 
 def still_working(facts: Facts) -> Iterator[Finding]:
@@ -57,7 +57,7 @@ def waiting_for_unknown_reasons(facts: Facts) -> Iterator[Finding]:
     if not facts.waits and not facts.timeouts:
         return
     told = [says([p.who for p in w.pending], f"waits in {name_collective(w.first)}") for w in facts.waits[:2]]
-    summary = sentence("; ".join(told) or says([clue.who for clue in facts.timeouts], "timed out waiting for a peer"))
+    summary = sentence("; ".join(told) or says([event.who for event in facts.timeouts], "timed out waiting for a peer"))
     complete = bool(facts.waits) and all(wait.size == len(wait.parts) for wait in facts.waits)
     steps = ["Give diagnose the whole log of every node: the rank that is not in it matters most.", NEXT_TIME]
     if complete:
@@ -75,29 +75,29 @@ def waiting_for_unknown_reasons(facts: Facts) -> Iterator[Finding]:
 
 def only_symptoms(facts: Facts) -> Iterator[Finding]:
     """A closed connection is another process's death, even when it is printed first."""
-    clues = facts.clues(Kind.PEER_LOST, Kind.NCCL_ERROR, Kind.NAMES_ABSENT, Kind.DUMP_SIGNAL)
-    if clues := clues or ([] if facts.clues(Kind.FINISHED) else facts.clues(Kind.STORE_GONE)):
-        lost = clues[0].kind in (Kind.PEER_LOST, Kind.STORE_GONE)
+    events = facts.events(Kind.PEER_LOST, Kind.NCCL_ERROR, Kind.NAMES_ABSENT, Kind.DUMP_SIGNAL)
+    if events := events or ([] if facts.events(Kind.FINISHED) else facts.events(Kind.STORE_GONE)):
+        lost = events[0].kind in (Kind.PEER_LOST, Kind.STORE_GONE)
         summary = says(
-            [c.who for c in clues], "reports only " + ("that a peer went away" if lost else "an NCCL failure")
+            [c.who for c in events], "reports only " + ("that a peer went away" if lost else "an NCCL failure")
         )
-        speakers = {clue.who.rank for clue in clues}
-        quiet = [c for c in facts.failed_exits if c.who.rank not in speakers and None not in speakers]
+        refs = {event.who.rank for event in events}
+        quiet = [c for c in facts.failed_exits if c.who.rank not in refs and None not in refs]
         hint = f" The launcher saw {name([quiet[0].who])} exit: read its log first." if quiet else ""
         yield Finding(
             Cause.UNKNOWN,
             sentence(f"{summary}; the first error is not in the evidence") + hint,
-            [clue.cite for clue in clues[:3] + quiet[:1]],
+            [event.cite for event in events[:3] + quiet[:1]],
             ["Give diagnose the logs of every node, and their dmesg." if lost else "Rerun with NCCL_DEBUG=INFO."],
             confidence="low",
-            first_error=_exit(quiet[0]) if quiet else shorten(clues[0].detail or clues[0].cite.text, 300),
+            first_error=_exit(quiet[0]) if quiet else shorten(events[0].detail or events[0].cite.text, 300),
             missing=["the log of the process that failed first"],
         )
 
 
-def _exit(clue: Clue) -> str:
-    code = clue.number or 0
-    who = "the job" if clue.detail == "job" else name([clue.who])
+def _exit(event: LogEvent) -> str:
+    code = event.number or 0
+    who = "the job" if event.detail == "job" else name([event.who])
     return f"{who} died of signal {-code}" if code < 0 else f"{who} exited with code {code}"
 
 
@@ -107,7 +107,7 @@ def bare_exit(facts: Facts) -> Iterator[Finding]:
         step = "Look further up in the log, for a timeout." if code == -SIGABRT else "Read that process's own output."
         summary = sentence(f"{_exit(exits[0])}, and no error of its own is in the evidence")
         yield Finding(Cause.UNKNOWN, summary, [exits[0].cite], [step], confidence="low")
-    if closed := facts.clues(Kind.CLOSED, Kind.GIL_HELD):
+    if closed := facts.events(Kind.CLOSED, Kind.GIL_HELD):
         summary = "The job was being ended, and what led to that is not in the evidence."
         yield Finding(Cause.UNKNOWN, summary, [closed[0].cite], ["Give diagnose the whole log."], confidence="low")
 

@@ -4,21 +4,21 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from supervise.diagnose.activity import Activity
-from supervise.diagnose.facts import Facts, Member
+from supervise.diagnose.facts import Facts, JobProcess
 from supervise.diagnose.finding import Finding
 from supervise.diagnose.first_error import second_problems
 from supervise.diagnose.gather import from_captures
 from supervise.diagnose.rules import RULES
 from supervise.diagnose.wording import name, shorten
 from supervise.model.capture import Capture
-from supervise.model.evidence import Evidence, Speaker
+from supervise.model.evidence import Evidence, ProcessRef
 from supervise.model.verdict import Cause, Citation, StackGroup, Verdict
 from supervise.parse.pyspy import format_frame
 from supervise.stacks.frames import function_name
-from supervise.stacks.table import Doing
+from supervise.stacks.table import ActivityKind
 
-MOST_CITATIONS = 8  # the report must fit one screen
-MOST_STACK_GROUPS = 64  # keeps the verdict small when thousands of ranks stand in different places
+MAX_CITATIONS = 8  # the report must fit one screen
+MAX_STACK_GROUPS = 64  # keeps the verdict small when thousands of ranks stand in different places
 _HANGS = (Cause.TRANSPORT, Cause.RANK_ABSENT, Cause.COLLECTIVE_MISMATCH, Cause.DEVICE_STALL, Cause.UNKNOWN)
 
 
@@ -30,10 +30,10 @@ def diagnose(evidence: Evidence) -> Verdict:
     facts = Facts(evidence)
     rule, finding = next((rule, finding) for rule in RULES for finding in rule(facts))
     culprits = [facts.describe(who) for who in finding.culprits]
-    steps, cites = list(finding.steps), list(dict.fromkeys(finding.cites))[:MOST_CITATIONS]
-    for clue in second_problems(facts)[:1] if finding.cause in _HANGS and facts.timeouts else ():
-        steps.append(f"A second problem, which did not cause this: {name([clue.who])} raised {shorten(clue.detail)}")
-        cites.append(clue.cite)
+    steps, cites = list(finding.steps), list(dict.fromkeys(finding.cites))[:MAX_CITATIONS]
+    for event in second_problems(facts)[:1] if finding.cause in _HANGS and facts.timeouts else ():
+        steps.append(f"A second problem, which did not cause this: {name([event.who])} raised {shorten(event.detail)}")
+        cites.append(event.cite)
     ranks = {who.rank for who in culprits if who.rank is not None}
     gpus = [gpu.uuid for gpu in evidence.gpus if gpu.uuid and ranks.intersection(gpu.ranks)]
     return Verdict(
@@ -58,7 +58,7 @@ def diagnose(evidence: Evidence) -> Verdict:
 def _fold_stacks(facts: Facts, finding: Finding) -> tuple[StackGroup, ...]:
     """Processes that stand in the same place, the suspects first and then the largest groups."""
     suspects = {_identity(who) for who in finding.culprits} - {None}
-    groups: dict[tuple[bool, Doing, object], list[Member]] = defaultdict(list)
+    groups: dict[tuple[bool, ActivityKind, object], list[JobProcess]] = defaultdict(list)
     for member in facts.members:
         frames = tuple((frame.function, frame.file, frame.line) for frame in member.activity.frames)
         groups[_identity(member.who) in suspects, member.activity.doing, frames].append(member)
@@ -72,18 +72,18 @@ def _fold_stacks(facts: Facts, finding: Finding) -> tuple[StackGroup, ...]:
             where=members[0].activity.where,
             suspect=suspect,
         )
-        for (suspect, _, _), members in ordered[:MOST_STACK_GROUPS]
+        for (suspect, _, _), members in ordered[:MAX_STACK_GROUPS]
     )
 
 
-def _identity(who: Speaker) -> object:
+def _identity(who: ProcessRef) -> object:
     return who.rank if who.rank is not None else who.pid and (who.host, who.pid)
 
 
 def _doing(activity: Activity) -> str:
     """The call that the user's code made, and where it has led: "backward > fetch_sub_module"."""
     frames = activity.frames
-    if activity.doing in (Doing.GONE, Doing.UNSEEN, Doing.STOPPED) or not frames:
+    if activity.doing in (ActivityKind.GONE, ActivityKind.UNSEEN, ActivityKind.STOPPED) or not frames:
         return activity.doing.value.removeprefix("has ").removeprefix("been ")
     depth = frames.index(activity.own) if activity.own in frames else 0
     called = next((f for f in frames[:depth][::-1] if not function_name(f).startswith(("wrap", "decorate", "_"))), None)

@@ -2,9 +2,9 @@
 
 from collections.abc import Collection, Iterable
 
-from supervise.model.evidence import Issued, Speaker
+from supervise.model.evidence import Issued, ProcessRef
 
-_MOST_RUNS = 6  # keeps a summary to a line or two
+_MAX_RUNS = 6  # keeps a summary to a line or two
 _PLURAL_VERBS = {"is": "are", "has": "have", "was": "were", "does": "do"}
 
 
@@ -16,28 +16,28 @@ def format_numbers(numbers: Iterable[int]) -> str:
             runs[-1][1] = number
         else:
             runs.append([number, number])
-    shown = ",".join(str(first) if first == last else f"{first}-{last}" for first, last in runs[:_MOST_RUNS])
-    hidden = sum(last - first + 1 for first, last in runs[_MOST_RUNS:])
+    shown = ",".join(str(first) if first == last else f"{first}-{last}" for first, last in runs[:_MAX_RUNS])
+    hidden = sum(last - first + 1 for first, last in runs[_MAX_RUNS:])
     return f"{shown} and {hidden} more" if hidden else shown
 
 
-def name(speakers: Collection[Speaker]) -> str:
+def name(refs: Collection[ProcessRef]) -> str:
     """By rank where that is known, else by whatever is."""
     for noun, numbers in (
-        ("rank", {who.rank for who in speakers}),
-        ("local rank", {who.local_rank for who in speakers}),
-        ("pid", {who.pid for who in speakers}),
-        ("task", {who.task for who in speakers}),
+        ("rank", {who.rank for who in refs}),
+        ("local rank", {who.local_rank for who in refs}),
+        ("pid", {who.pid for who in refs}),
+        ("task", {who.task for who in refs}),
     ):
         known = {number for number in numbers if number is not None}
         if known and known == numbers:
             return f"{noun}{'s' if len(known) > 1 else ''} {format_numbers(known)}"
-    return f"{len(speakers)} processes" if len(speakers) > 1 else "a process"
+    return f"{len(refs)} processes" if len(refs) > 1 else "a process"
 
 
-def says(speakers: Collection[Speaker], predicate: str) -> str:
+def says(refs: Collection[ProcessRef], predicate: str) -> str:
     """A clause whose verb, given in the singular, agrees with its subject."""
-    subject = name(speakers)
+    subject = name(refs)
     verb, space, rest = predicate.partition(" ")
     if subject.startswith(("ranks", "local ranks", "pids", "tasks")) or subject.endswith("processes"):
         verb = _PLURAL_VERBS.get(verb, verb.removesuffix("s"))
@@ -48,8 +48,8 @@ def sentence(text: str) -> str:
     return text[:1].upper() + text[1:] + ("" if text.endswith((".", "!", "?")) else ".")
 
 
-def ranks(numbers: Iterable[int]) -> list[Speaker]:
-    return [Speaker(rank=number) for number in sorted(numbers)]
+def ranks(numbers: Iterable[int]) -> list[ProcessRef]:
+    return [ProcessRef(rank=number) for number in sorted(numbers)]
 
 
 def name_collective(issued: Issued) -> str:

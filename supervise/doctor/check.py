@@ -9,7 +9,9 @@ import msgspec
 from supervise.parse.masking import mask
 
 
-class Status(str, Enum):
+class CheckStatus(str, Enum):
+    """How a check went."""
+
     OK = "ok"
     SKIPPED = "skipped"  # an optional part is not here
     WARNING = "warning"
@@ -17,13 +19,17 @@ class Status(str, Enum):
 
 
 class Check(msgspec.Struct, frozen=True):
+    """One line of the doctor's report."""
+
     name: str
-    status: Status
+    status: CheckStatus
     detail: str
     fix: str = ""
 
 
 class Place(str, Enum):
+    """Where this runs, which decides the fix."""
+
     KUBERNETES = "kubernetes"
     SLURM = "slurm"
     DOCKER = "docker"

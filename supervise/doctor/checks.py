@@ -6,9 +6,9 @@ import sys
 from collections.abc import Iterator, Mapping
 
 from supervise.doctor import machine
-from supervise.doctor.check import Check, Place, Status
+from supervise.doctor.check import Check, CheckStatus, Place
 from supervise.doctor.collectives import check_collectives
-from supervise.doctor.trial_rank import OTHER_PYTHON, start_patient
+from supervise.doctor.trial_rank import OTHER_PYTHON, start_trial_rank
 
 
 def find_jobs_python() -> str:
@@ -21,9 +21,9 @@ def find_jobs_python() -> str:
 def examine(
     python: str, run_dir: str, collectives_timeout: float | None, place: Place, environ: Mapping[str, str]
 ) -> Iterator[Check]:
-    with start_patient(python, environ) as patient:
-        yield from patient.examine(place)
-    facts = patient.facts
+    with start_trial_rank(python, environ) as trial_rank:
+        yield from trial_rank.examine(place)
+    facts = trial_rank.facts
     yield from machine.check_gpus(environ, place, 0 if "rocm" in facts.torch else facts.gpus)
     yield machine.check_kernel_log(place)
     yield machine.check_run_directory(run_dir, place)
@@ -33,4 +33,4 @@ def examine(
     if collectives_timeout and facts.torch:
         yield from check_collectives(python, facts.gpus, collectives_timeout, environ)
     elif collectives_timeout:
-        yield Check("all-reduce", Status.FAILED, f"{python} has no torch to try it with", OTHER_PYTHON)
+        yield Check("all-reduce", CheckStatus.FAILED, f"{python} has no torch to try it with", OTHER_PYTHON)

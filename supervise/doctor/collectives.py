@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from supervise.doctor.check import Check, Status, last_line
+from supervise.doctor.check import Check, CheckStatus, last_line
 from supervise.model.durations import format_duration
 from supervise.model.record import Record
 from supervise.parse.masking import mask
@@ -26,26 +26,28 @@ HANG_FIX = f"Try NCCL_SHM_DISABLE=1, then NCCL_IB_DISABLE=1 and NCCL_SOCKET_IFNA
 Group = tuple[int, ...]
 
 
-class Result(Record, frozen=True):
+class AllReduceResult(Record, frozen=True):
+    """How an all-reduce went in one group of devices."""
+
     outcome: str  # "ok", "hung", "wrong" or "error"
     detail: str = ""
 
 
-Trial = Callable[[Sequence[Group], bool], list[Result]]
+Trial = Callable[[Sequence[Group], bool], list[AllReduceResult]]
 """Runs groups that share no device, all at once; with peer-to-peer on or off."""
 
 
 def check_collectives(python: str, gpus: int, timeout: float, environ: Mapping[str, str]) -> Iterator[Check]:
     backend = "nccl" if gpus else "gloo"
 
-    def trial(groups: Sequence[Group], peer_to_peer: bool) -> list[Result]:
+    def trial(groups: Sequence[Group], peer_to_peer: bool) -> list[AllReduceResult]:
         environment = {"GLOO_SOCKET_IFNAME": "lo", **environ, **({} if peer_to_peer else {P2P_OFF: "1"})}
         command = [python, str(SCRIPT), backend, str(timeout), json.dumps(groups)]
         finished = run_helper(command, START_SECONDS + timeout, env=environment)
         try:
-            return msgspec.json.decode(finished.stdout.rstrip().rpartition(b"\n")[2], type=list[Result])
+            return msgspec.json.decode(finished.stdout.rstrip().rpartition(b"\n")[2], type=list[AllReduceResult])
         except msgspec.DecodeError:
-            return [Result("error", last_line(finished.stderr))] * len(groups)
+            return [AllReduceResult("error", last_line(finished.stderr))] * len(groups)
 
     devices = f"{gpus} GPU(s) with NCCL" if gpus else f"{CPU_RANKS} CPU ranks with gloo"
     return examine(trial, gpus or CPU_RANKS, devices, timeout, can_retry=environ.get(P2P_OFF) != "1")
@@ -68,9 +70,11 @@ def neighbour_rounds(count: int) -> list[list[Group]]:
     return rounds
 
 
-def _try(trial: Trial, rounds: Sequence[Sequence[Group]], can_retry: bool) -> dict[Group, tuple[Result, bool | None]]:
+def _try(
+    trial: Trial, rounds: Sequence[Sequence[Group]], can_retry: bool
+) -> dict[Group, tuple[AllReduceResult, bool | None]]:
     """Each group's result, and whether turning peer-to-peer off cured it."""
-    found: dict[Group, tuple[Result, bool | None]] = {}
+    found: dict[Group, tuple[AllReduceResult, bool | None]] = {}
     for groups in rounds:
         results = dict(zip(groups, trial(groups, True), strict=True))
         again = [group for group in groups if can_retry and results[group].outcome in ("hung", "wrong")]
@@ -80,10 +84,10 @@ def _try(trial: Trial, rounds: Sequence[Sequence[Group]], can_retry: bool) -> di
     return found
 
 
-def _tell(name: str, scope: str, found: Mapping[Group, tuple[Result, bool | None]], timeout: float) -> Check:
+def _tell(name: str, scope: str, found: Mapping[Group, tuple[AllReduceResult, bool | None]], timeout: float) -> Check:
     failed = {group: outcome for group, outcome in sorted(found.items()) if outcome[0].outcome != "ok"}
     if not failed:
-        return Check(name, Status.OK, f"right sums {scope}" + (f" ({len(found)} pairs)" if len(found) > 1 else ""))
+        return Check(name, CheckStatus.OK, f"right sums {scope}" + (f" ({len(found)} pairs)" if len(found) > 1 else ""))
     parts = []
     for group, (result, cured) in failed.items():
         what = {"hung": f"hung for {format_duration(timeout)}", "wrong": "gave a wrong sum"}.get(result.outcome)
@@ -96,4 +100,4 @@ def _tell(name: str, scope: str, found: Mapping[Group, tuple[Result, bool | None
         fix = P2P_FIX
     else:
         fix = HANG_FIX if any(result.outcome == "hung" for result, _ in failed.values()) else DEBUG_FIX
-    return Check(name, Status.FAILED, "; ".join(parts), fix)
+    return Check(name, CheckStatus.FAILED, "; ".join(parts), fix)

@@ -9,7 +9,7 @@ from pathlib import Path
 from supervise.capture.nccl import environment_warnings
 from supervise.capture.nsys import is_report
 from supervise.doctor import fixes
-from supervise.doctor.check import Check, Place, Status, last_line
+from supervise.doctor.check import Check, CheckStatus, Place, last_line
 from supervise.gpu.claims import visible_devices
 from supervise.gpu.faults import find_faults
 from supervise.gpu.nvidia.nvml import LIBRARY, NvmlHelper, has_driver_library
@@ -25,7 +25,7 @@ NSYS_SECONDS = 90.0
 
 def check_gpus(environ: Mapping[str, str], place: Place, seen_by_torch: int) -> Iterator[Check]:
     if not has_driver_library(environ):
-        status = Status.FAILED if seen_by_torch else Status.SKIPPED
+        status = CheckStatus.FAILED if seen_by_torch else CheckStatus.SKIPPED
         yield Check("gpus", status, f"there is no {LIBRARY}, so no GPU is watched", fixes.NVML[place])
         return
     helper = NvmlHelper(environ)
@@ -35,14 +35,14 @@ def check_gpus(environ: Mapping[str, str], place: Place, seen_by_torch: int) -> 
     finally:
         helper.close()
     if survey.unreachable and survey.devices:
-        yield Check("gpus", Status.FAILED, "; ".join(survey.unreachable), fixes.BAD_GPU[place])
+        yield Check("gpus", CheckStatus.FAILED, "; ".join(survey.unreachable), fixes.BAD_GPU[place])
     if survey.error:
-        yield Check("gpus", Status.FAILED, f"NVML cannot be used: {survey.error}", fixes.NVML[place])
+        yield Check("gpus", CheckStatus.FAILED, f"NVML cannot be used: {survey.error}", fixes.NVML[place])
     elif not survey.devices:
-        yield Check("gpus", Status.FAILED, "the driver does not answer", fixes.BAD_GPU[place])
+        yield Check("gpus", CheckStatus.FAILED, "the driver does not answer", fixes.BAD_GPU[place])
     elif not (devices := _visible(survey, environ)):
         detail = f"CUDA_VISIBLE_DEVICES shows none of this node's {len(survey.devices)} GPU(s)"
-        yield Check("gpus", Status.WARNING, detail, "Unset it, or give it indices or UUIDs from nvidia-smi -L.")
+        yield Check("gpus", CheckStatus.WARNING, detail, "Unset it, or give it indices or UUIDs from nvidia-smi -L.")
     else:
         yield from (_check_gpu(device, place) for device in devices)
 
@@ -59,16 +59,16 @@ def _is_complete(survey: Survey, environ: Mapping[str, str]) -> bool:
 def _check_gpu(device: Device, place: Place) -> Check:
     name, label = f"gpu {device.index}", f"{device.name} {device.uuid}".strip()
     if not device.usage or not device.health:
-        return Check(name, Status.FAILED, f"{label}: the driver does not answer", fixes.BAD_GPU[place])
+        return Check(name, CheckStatus.FAILED, f"{label}: the driver does not answer", fixes.BAD_GPU[place])
     troubles = [fault.text for fault in find_faults(device, device.health, launched=0.0)]
     if device.health.uncorrected_ecc:
         troubles.append(f"{device.health.uncorrected_ecc} uncorrected ECC error(s) since the driver was loaded")
     if troubles:
-        status = Status.FAILED if device.usage.lost else Status.WARNING
+        status = CheckStatus.FAILED if device.usage.lost else CheckStatus.WARNING
         return Check(name, status, f"{label}: {'; '.join(troubles)}", fixes.BAD_GPU[place])
     if device.usage.utilisation is None:
-        return Check(name, Status.OK, f"{label}; it reports no utilisation, so idleness and spinning are not seen")
-    return Check(name, Status.OK, f"{label}, {device.usage.utilisation}% busy")
+        return Check(name, CheckStatus.OK, f"{label}; it reports no utilisation, so idleness and spinning are not seen")
+    return Check(name, CheckStatus.OK, f"{label}, {device.usage.utilisation}% busy")
 
 
 def check_run_directory(path: str, place: Place) -> Check:
@@ -82,7 +82,7 @@ def check_run_directory(path: str, place: Place) -> Check:
         free = call_within(DISK_SECONDS, trial)
     except OSError as error:
         detail = f"{path} cannot be written: {error.strerror or error}"
-        return Check("run-directory", Status.FAILED, detail, fixes.RUN_DIRECTORY[place])
+        return Check("run-directory", CheckStatus.FAILED, detail, fixes.RUN_DIRECTORY[place])
     return _check_room("run-directory", path, free, fixes.RUN_DIRECTORY[place])
 
 
@@ -91,7 +91,7 @@ def check_shared_memory(place: Place) -> Check:
         free = _write_in(Path("/dev/shm"))
     except OSError as error:
         detail = f"/dev/shm cannot be written, which NCCL and DataLoader workers need: {error.strerror}"
-        return Check("shared-memory", Status.FAILED, detail, fixes.SHARED_MEMORY[place])
+        return Check("shared-memory", CheckStatus.FAILED, detail, fixes.SHARED_MEMORY[place])
     return _check_room("shared-memory", "/dev/shm", free, fixes.SHARED_MEMORY[place])
 
 
@@ -105,8 +105,8 @@ def _write_in(folder: Path) -> int:
 
 def _check_room(name: str, path: str, free: int, fix: str) -> Check:
     if free < GIB:
-        return Check(name, Status.WARNING, f"{path} has only {free >> 20} MiB free", fix)
-    return Check(name, Status.OK, f"{path} can be written, with {free >> 30} GiB free")
+        return Check(name, CheckStatus.WARNING, f"{path} has only {free >> 20} MiB free", fix)
+    return Check(name, CheckStatus.OK, f"{path} can be written, with {free >> 30} GiB free")
 
 
 def check_kernel_log(place: Place) -> Check:
@@ -114,24 +114,24 @@ def check_kernel_log(place: Place) -> Check:
         os.close(os.open("/dev/kmsg", os.O_RDONLY | os.O_NONBLOCK))
     except OSError as error:
         detail = f"/dev/kmsg: {error.strerror}; incidents will lack the kernel's messages"
-        return Check("kernel-log", Status.SKIPPED, detail, fixes.KERNEL_LOG[place])
-    return Check("kernel-log", Status.OK, "/dev/kmsg can be read")
+        return Check("kernel-log", CheckStatus.SKIPPED, detail, fixes.KERNEL_LOG[place])
+    return Check("kernel-log", CheckStatus.OK, "/dev/kmsg can be read")
 
 
 def check_nccl_settings(environ: Mapping[str, str]) -> Iterator[Check]:
     for warning in environment_warnings(environ):
         problem, _, fix = warning.rpartition(". ")
-        yield Check("nccl-settings", Status.WARNING, problem, fix)
+        yield Check("nccl-settings", CheckStatus.WARNING, problem, fix)
 
 
 def check_nsys(environ: Mapping[str, str]) -> Check:
     if not (nsys := find_program("nsys")):
-        return Check("nsys", Status.SKIPPED, "Nsight Systems is not on PATH")
+        return Check("nsys", CheckStatus.SKIPPED, "Nsight Systems is not on PATH")
     with tempfile.TemporaryDirectory(prefix="supervise-doctor-") as folder:
         report = Path(folder, "trial.nsys-rep")
         command = [nsys, "profile", "--trace=nvtx", "--sample=none", "--cpuctxsw=none", f"--output={report}", "true"]
         finished = run_helper(command, NSYS_SECONDS, env=environ)
         if is_report(report):
-            return Check("nsys", Status.OK, f"{nsys} wrote a report")
+            return Check("nsys", CheckStatus.OK, f"{nsys} wrote a report")
     detail = f"{nsys} wrote no report: {last_line(finished.stderr or finished.stdout.decode(errors='replace'))}"
-    return Check("nsys", Status.FAILED, detail, "Run nsys status --environment, and give it a TMPDIR with room.")
+    return Check("nsys", CheckStatus.FAILED, detail, "Run nsys status --environment, and give it a TMPDIR with room.")

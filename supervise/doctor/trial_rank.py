@@ -14,7 +14,7 @@ from supervise.capture.pystack import native_threads
 from supervise.capture.stacks import python_stacks
 from supervise.config import Options
 from supervise.doctor import fixes
-from supervise.doctor.check import Check, Place, Status, last_line
+from supervise.doctor.check import Check, CheckStatus, Place, last_line
 from supervise.model.capture import Process
 from supervise.model.record import Record
 from supervise.observe.environment import job_environment
@@ -28,7 +28,9 @@ ANSWER_SECONDS = 30.0
 OTHER_PYTHON = "Activate the job's environment, or name its interpreter with --python PATH."
 
 
-class Facts(Record, frozen=True):
+class TrialFacts(Record, frozen=True):
+    """What the trial rank says of its Python."""
+
     pid: int = 0  # not the child's, if a wrapper script started it
     python: str = ""  # empty: the script did not run
     torch: str = ""
@@ -36,8 +38,10 @@ class Facts(Record, frozen=True):
     error: str = ""
 
 
-class Patient:
-    def __init__(self, python: str, probes: Probes, facts: Facts) -> None:
+class TrialRank:
+    """The checks that need a running rank."""
+
+    def __init__(self, python: str, probes: Probes, facts: TrialFacts) -> None:
         self._python, self._pid, self._probes = python, facts.pid, probes
         self.facts = facts
 
@@ -51,45 +55,49 @@ class Patient:
     def _check_python(self) -> Check:
         facts = self.facts
         if not facts.python:
-            return Check("python", Status.FAILED, f"{self._python} did not run: {facts.error}", OTHER_PYTHON)
+            return Check("python", CheckStatus.FAILED, f"{self._python} did not run: {facts.error}", OTHER_PYTHON)
         found = f"{self._python} is Python {facts.python}" + (f" with torch {facts.torch}" if facts.torch else "")
         if facts.error:
-            return Check("python", Status.WARNING, f"{found}, but: {last_line(facts.error)}", OTHER_PYTHON)
-        return Check("python", Status.OK, f"{found}, which sees {facts.gpus} GPU(s)")
+            return Check("python", CheckStatus.WARNING, f"{found}, but: {last_line(facts.error)}", OTHER_PYTHON)
+        return Check("python", CheckStatus.OK, f"{found}, which sees {facts.gpus} GPU(s)")
 
     def _check_probe(self) -> Check:
         if self.facts.error:
-            return Check("probe", Status.SKIPPED, "it needs a torch that can form a process group")
+            return Check("probe", CheckStatus.SKIPPED, "it needs a torch that can form a process group")
         self._probes.poll()
         if self._pid not in self._probes.joined_as():
             fix = "Start Python 3.8 or newer without -I, -E or -S, and let wrappers add to PYTHONPATH, not replace it."
-            return Check("probe", Status.FAILED, "it did not report, so collectives are not counted", fix)
+            return Check("probe", CheckStatus.FAILED, "it did not report, so collectives are not counted", fix)
         records = self._probes.records([self._pid], ANSWER_SECONDS).get(self._pid)
         if records and records.collectives:
-            return Check("probe", Status.OK, "it reports the rank, and dumps the Flight Recorder")
+            return Check("probe", CheckStatus.OK, "it reports the rank, and dumps the Flight Recorder")
         detail = "it reports the rank, but has no records of gloo's collectives; NCCL's are not tried here"
-        return Check("probe", Status.WARNING, detail, "Use torch 2.8 or newer, and do not set TORCH_FR_BUFFER_SIZE=0.")
+        return Check(
+            "probe", CheckStatus.WARNING, detail, "Use torch 2.8 or newer, and do not set TORCH_FR_BUFFER_SIZE=0."
+        )
 
     def _check_stacks(self, place: Place) -> Check:
         found = python_stacks([Process(self._pid, 0, os.getpid(), "python")], ANSWER_SECONDS).get(self._pid)
         if found and found.snapshot:
-            return Check("ptrace", Status.OK, "py-spy reads a rank's stacks")
+            return Check("ptrace", CheckStatus.OK, "py-spy reads a rank's stacks")
         if found and found.problem.startswith("ptrace"):
-            return Check("ptrace", Status.FAILED, "py-spy is not allowed to read a rank", fixes.PTRACE[place])
+            return Check("ptrace", CheckStatus.FAILED, "py-spy is not allowed to read a rank", fixes.PTRACE[place])
         detail = found.problem if found else "py-spy gave no answer"
-        return Check("ptrace", Status.FAILED, detail, "A new Python needs a new py-spy: pip install --upgrade py-spy")
+        return Check(
+            "ptrace", CheckStatus.FAILED, detail, "A new Python needs a new py-spy: pip install --upgrade py-spy"
+        )
 
     def _check_native_threads(self, place: Place) -> Check:
         if not find_program("pystack"):
             detail = "pystack is not installed, so NCCL's own threads are not captured"
-            return Check("native-threads", Status.SKIPPED, detail, "pip install pystack")
+            return Check("native-threads", CheckStatus.SKIPPED, detail, "pip install pystack")
         if native_threads(self._pid, ANSWER_SECONDS):
-            return Check("native-threads", Status.OK, "pystack reads a rank's native threads")
-        return Check("native-threads", Status.WARNING, "pystack could not read a rank", fixes.PTRACE[place])
+            return Check("native-threads", CheckStatus.OK, "pystack reads a rank's native threads")
+        return Check("native-threads", CheckStatus.WARNING, "pystack could not read a rank", fixes.PTRACE[place])
 
 
 @contextlib.contextmanager
-def start_patient(python: str, environ: Mapping[str, str]) -> Iterator[Patient]:
+def start_trial_rank(python: str, environ: Mapping[str, str]) -> Iterator[TrialRank]:
     address = f"supervise-doctor-{secrets.token_hex(8)}"
     with contextlib.ExitStack() as stack:
         probes = stack.enter_context(contextlib.closing(Probes(address, is_ours=lambda pid: False)))
@@ -101,13 +109,13 @@ def start_patient(python: str, environ: Mapping[str, str]) -> Iterator[Patient]:
             stack.callback(end_helper, process)
             facts = call_within(START_SECONDS, lambda: _read_facts(process))
         except OSError as error:  # TimeoutError too
-            facts = Facts(error=error.strerror or str(error))
+            facts = TrialFacts(error=error.strerror or str(error))
         said = (folder / "stderr").read_text(errors="replace")
-        yield Patient(python, probes, facts or Facts(error=last_line(said)))
+        yield TrialRank(python, probes, facts or TrialFacts(error=last_line(said)))
 
 
-def _read_facts(process: Helper) -> Facts | None:
+def _read_facts(process: Helper) -> TrialFacts | None:
     for line in process.stdout or ():
         with contextlib.suppress(msgspec.DecodeError):  # a site's own start-up code can print too
-            return msgspec.json.decode(line, type=Facts)
+            return msgspec.json.decode(line, type=TrialFacts)
     return None

@@ -9,11 +9,15 @@ from supervise.model.record import Record
 
 
 class Claim(Record, frozen=True):
+    """The job's use of one GPU."""
+
     ranks: tuple[int, ...] = ()
     sure: bool = True  # False: the job can see it and may use it, but its faults and memory may be a stranger's
 
 
 class Visible(Record, frozen=True):
+    """The GPUs that a process can use."""
+
     uuids: tuple[str, ...]
     in_order: bool = True  # as CUDA numbers them
 

@@ -16,6 +16,8 @@ LONGEST_INTERVAL = 5.0
 
 
 class GpuHistory(Record, frozen=True):
+    """One GPU's readings since the launch, summed up."""
+
     first: Usage
     last: Usage
     first_health: Health | None = None

@@ -23,6 +23,8 @@ FRESH_WAIT_SECONDS = 2.0
 
 
 class GpuWatch:
+    """Follows the job's GPUs through each attempt."""
+
     def __init__(self, environ: Mapping[str, str]) -> None:
         self._environ = environ
         self._backend = open_backend(environ)

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from supervise.model.collectives import Collective
 from supervise.model.devices import Usage
 from supervise.model.gpus import GpuActivity, GpuReading, PowerBaseline
-from supervise.model.sample import Look, RankSample, Sample
+from supervise.model.sample import RankSample, Sample, WaitState
 from supervise.stacks.waiting import read_state
 
 IDLE_PERCENT = 2  # a display or a monitor's own queries show as a percent or two
@@ -88,7 +88,7 @@ def gpu_activity(rank: int, node_gpus: Sequence[GpuReading], node_ranks: Sequenc
     return activities.pop() if len(activities) == 1 else GpuActivity.UNKNOWN
 
 
-def classify_wait(seen: Look, gpu: GpuActivity | None, has_peers: bool) -> Look:
+def classify_wait(seen: WaitState, gpu: GpuActivity | None, has_peers: bool) -> WaitState:
     """`gpu` is what the rank's GPU does; None if it has none."""
     state, records = read_state(seen.stacks or ()), seen.records
     unfinished = [entry for entry in records.collectives if not entry.finished] if records else []

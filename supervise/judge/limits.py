@@ -27,6 +27,8 @@ _MARGIN_OVER_SEEN = 3
 
 
 class Limit(NamedTuple):
+    """A coming stop."""
+
     left: float  # seconds until it is reached, if nothing changes
     reason: str  # continues "no progress for 5m at step 3412"
     moved_by: str  # the option or the line of code

@@ -5,6 +5,8 @@ from supervise.model.sample import Sample
 
 
 class Progress(Record, frozen=True):
+    """The job's counters at the last sample, and whether they had changed."""
+
     advances: int = 0
     output: int = 0
     user_signal: int = 0

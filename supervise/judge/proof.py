@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from supervise.judge.life import DATA_FLOOR, is_waiting
-from supervise.model.collectives import Collective, Records
+from supervise.model.collectives import Collective, FlightRecord
 from supervise.model.sample import RankSample
 
 STILL_SECONDS = 5.0
@@ -28,7 +28,7 @@ _Group = tuple[str, str]  # backend and name
 class _Rank:
     """A rank that has ended, or has waited with the same records for long enough."""
 
-    def __init__(self, records: Records, gone: bool, blocked: bool, free_thread: bool) -> None:
+    def __init__(self, records: FlightRecord, gone: bool, blocked: bool, free_thread: bool) -> None:
         self.gone = gone
         self.blocked = blocked
         self.free_thread = free_thread

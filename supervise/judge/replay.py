@@ -6,13 +6,15 @@ import msgspec
 from msgspec.structs import replace
 
 from supervise.judge.classify import classify
-from supervise.judge.stall import Watch, judge
+from supervise.judge.stall import JudgeState, judge
 from supervise.model.decision import Action, Decision, EndKind
 from supervise.model.policy import Policy
 from supervise.model.sample import Sample
 
 
 class Stall(msgspec.Struct):
+    """One stretch without progress, and how it really ended."""
+
     attempt: int
     began: float  # seconds since the epoch
     step: int | None
@@ -32,7 +34,9 @@ class Stall(msgspec.Struct):
         return self.outcome in ("recovered", EndKind.FINISHED.value)
 
 
-class Act(msgspec.Struct, frozen=True):
+class ReplayAction(msgspec.Struct, frozen=True):
+    """What the judge would have done."""
+
     time: float
     attempt: int
     action: str  # "warn", "dump" or "stop"
@@ -40,6 +44,8 @@ class Act(msgspec.Struct, frozen=True):
 
 
 class Replay(msgspec.Struct):
+    """The stalls and actions of a whole journal."""
+
     samples: int = 0
     first: float | None = None
     last: float | None = None
@@ -50,7 +56,7 @@ class Replay(msgspec.Struct):
     longest_quiet: float = 0.0
     longest_startup_quiet: float = 0.0
     stalls: list[Stall] = []  # those that would have been acted on, or that the job did not come out of
-    actions: list[Act] = []
+    actions: list[ReplayAction] = []
 
 
 def replay(samples: Iterable[tuple[float, Sample, Policy]], endings: Mapping[int, EndKind]) -> Replay:
@@ -58,7 +64,7 @@ def replay(samples: Iterable[tuple[float, Sample, Policy]], endings: Mapping[int
 
     The job is followed past a stop as if it had been left alone, which is what the samples show.
     """
-    result, watch = Replay(), Watch()
+    result, state = Replay(), JudgeState()
     stall: Stall | None = None
 
     def ending_of(stall: Stall) -> str:
@@ -67,8 +73,8 @@ def replay(samples: Iterable[tuple[float, Sample, Policy]], endings: Mapping[int
     for time, sample, policy in samples:
         if sample.ending or sample.dump_requested:
             sample = replace(sample, ending=None, dump_requested=False)
-        generation = watch.generation
-        watch, decision = judge(watch, classify(sample), policy)
+        generation = state.generation
+        state, decision = judge(state, classify(sample), policy)
         if stall and not decision.stalled_for:
             if sample.attempt != stall.attempt or (sample.ranks and all(rank.gone for rank in sample.ranks)):
                 _close(result, stall, ending_of(stall))
@@ -78,7 +84,7 @@ def replay(samples: Iterable[tuple[float, Sample, Policy]], endings: Mapping[int
         if decision.stalled_for:
             stall = stall or Stall(sample.attempt, time - decision.stalled_for, sample.step, decision.starting)
             stall.seconds = round(decision.stalled_for, 1)
-            stall.quiet = max(stall.quiet, round(watch.clocks.quiet, 1))
+            stall.quiet = max(stall.quiet, round(state.clocks.quiet, 1))
             stall.snoozed |= sample.snoozed
             stall.looked = stall.looked or any(rank.look for rank in sample.ranks)
         if decision.action is not Action.WATCH and not (stall and stall.stop_after is not None):
@@ -92,7 +98,7 @@ def replay(samples: Iterable[tuple[float, Sample, Policy]], endings: Mapping[int
 
 def _act(result: Replay, stall: Stall | None, time: float, attempt: int, decision: Decision) -> None:
     stops = decision.action in (Action.END, Action.REPORT)
-    result.actions.append(Act(time, attempt, "stop" if stops else decision.action.value, decision.reason))
+    result.actions.append(ReplayAction(time, attempt, "stop" if stops else decision.action.value, decision.reason))
     if stall and stops:
         stall.stop_after, stall.reason = stall.seconds, decision.reason
     elif stall and decision.action is Action.DUMP and stall.dump_after is None:

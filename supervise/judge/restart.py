@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from supervise.errors import EXIT_RETRY_ELSEWHERE, EXIT_SIGNAL_BASE
 from supervise.model.decision import EndKind
 from supervise.model.record import Record
-from supervise.model.run import Attempt, Incident, Run
+from supervise.model.run import AttemptRecord, Incident, Run
 from supervise.model.verdict import Cause
 
 FIRST_DELAY = 2.0
@@ -22,7 +22,9 @@ _NEVER_RESTARTED = {
 }
 
 
-class Aftermath(Record, frozen=True):
+class RestartDecision(Record, frozen=True):
+    """Restart after a delay, or exit with a code."""
+
     restart: bool
     delay: float = 0.0  # seconds to wait first
     exit_code: int = 0  # if it is not restarted
@@ -31,28 +33,28 @@ class Aftermath(Record, frozen=True):
 
 def decide_restart(
     run: Run, first_attempt: int, max_restarts: int, newest_step: int | None, still_held: Sequence[str]
-) -> Aftermath:
+) -> RestartDecision:
     """`newest_step` is the newest complete checkpoint's; `still_held` names processes or GPU memory that remain."""
     last = run.attempts[-1]
     ending = last.ending
     assert ending is not None
     if ending.kind not in _FAILURES:
         code = EXIT_RETRY_ELSEWHERE if ending.kind is EndKind.NODE_LOST else ending.exit_code
-        return Aftermath(False, exit_code=code, reason=ending.reason or ending.kind.value)
+        return RestartDecision(False, exit_code=code, reason=ending.reason or ending.kind.value)
 
     incident = _incident_of(run, last)
     if still_held:
-        return Aftermath(False, exit_code=EXIT_RETRY_ELSEWHERE, reason=f"still held: {'; '.join(still_held[:5])}")
+        return RestartDecision(False, exit_code=EXIT_RETRY_ELSEWHERE, reason=f"still held: {'; '.join(still_held[:5])}")
     if incident and incident.cause in (Cause.GPU_FAULT, Cause.NODE_LOST):
-        return Aftermath(False, exit_code=EXIT_RETRY_ELSEWHERE, reason="a node is faulty; run the job on another")
+        return RestartDecision(False, exit_code=EXIT_RETRY_ELSEWHERE, reason="a node is faulty; run the job on another")
     if max_restarts == 0:
-        return Aftermath(False, exit_code=ending.exit_code, reason="no restarts are allowed (--max-restarts)")
+        return RestartDecision(False, exit_code=ending.exit_code, reason="no restarts are allowed (--max-restarts)")
 
     failures = _failures_since_progress(run, first_attempt, newest_step)
     if why_not := _why_not(run, incident, first_attempt) or _spent(failures, max_restarts):
-        return Aftermath(False, exit_code=ending.exit_code, reason=why_not)
+        return RestartDecision(False, exit_code=ending.exit_code, reason=why_not)
     delay = min(FIRST_DELAY * 2 ** min(failures - 2, 16), LONGEST_DELAY) if failures > 1 else 0.0
-    return Aftermath(True, delay, ending.exit_code, f"restart {failures} of {max_restarts}")
+    return RestartDecision(True, delay, ending.exit_code, f"restart {failures} of {max_restarts}")
 
 
 def _spent(failures: int, max_restarts: int) -> str:
@@ -60,7 +62,7 @@ def _spent(failures: int, max_restarts: int) -> str:
     return f"{restarts} brought no new checkpoint (--max-restarts)" if failures > max_restarts else ""
 
 
-def _incident_of(run: Run, attempt: Attempt) -> Incident | None:
+def _incident_of(run: Run, attempt: AttemptRecord) -> Incident | None:
     return next((incident for incident in reversed(run.incidents) if incident.attempt == attempt.number), None)
 
 
@@ -92,7 +94,7 @@ def _signature(incident: Incident) -> tuple[object, ...]:
     return incident.cause, incident.step, incident.where, error
 
 
-def _step_of(attempt: Attempt) -> int | None:
+def _step_of(attempt: AttemptRecord) -> int | None:
     return attempt.checkpoint.step if attempt.checkpoint else None
 
 
@@ -110,7 +112,7 @@ def _failures_since_progress(run: Run, first_attempt: int, newest_step: int | No
     return failures
 
 
-def _was_interrupted(attempt: Attempt) -> bool:
+def _was_interrupted(attempt: AttemptRecord) -> bool:
     """A supervisor that was killed or requeued hands on what it has spent. A person who starts again does not."""
     if attempt.ending is None:
         return True

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from supervise.model.record import Record
 from supervise.model.run import Checkpoint
-from supervise.model.sample import Sighting
+from supervise.model.sample import StepCount
 
 RISING_COUNTS = 3
 MAX_COUNTERS = 64
@@ -22,7 +22,9 @@ _TRAINING_LABEL = re.compile(r"(?:global[ _]?|train(?:ing)?[ _/]?)?(?:steps?|ite
 _EPOCH_LABEL = re.compile(r"epoch|train|batch", re.I)
 
 
-class Outcome(str, Enum):
+class ResumeState(str, Enum):
+    """Whether the job went on from its checkpoint."""
+
     OPEN = "open"
     RESUMED = "resumed"
     UNCONFIRMED = "unconfirmed"  # it may have resumed; the job runs on
@@ -30,7 +32,9 @@ class Outcome(str, Enum):
 
 
 class Resumption(Record, frozen=True):
-    outcome: Outcome = Outcome.OPEN
+    """What has been seen of a resume so far."""
+
+    outcome: ResumeState = ResumeState.OPEN
     step: int | None = None  # at which it went on
     reason: str = ""
     training_total: int | None = None  # where the training loop's counter is known to end
@@ -42,30 +46,30 @@ def judge_resume(
     state: Resumption,
     checkpoint: Checkpoint,
     was_read: bool | None,
-    sightings: Sequence[Sighting],
+    step_counts: Sequence[StepCount],
     notes: Sequence[Mapping[str, Any]],
 ) -> Resumption:
     """`was_read`: whether anything has opened a checkpoint since the launch; None if that is unknown."""
     for note in notes:
-        if state.outcome is Outcome.OPEN:
+        if state.outcome is ResumeState.OPEN:
             state = _hear(state, checkpoint, was_read, note)
-    for sighting in sightings:
-        if state.outcome is Outcome.OPEN:
-            state = _see(state, checkpoint, was_read, sighting)
+    for step_count in step_counts:
+        if state.outcome is ResumeState.OPEN:
+            state = _see(state, checkpoint, was_read, step_count)
     return state
 
 
-def furthest(known: Sighting | None, sightings: Sequence[Sighting]) -> Sighting | None:
+def furthest(known: StepCount | None, step_counts: Sequence[StepCount]) -> StepCount | None:
     """The step counter that has gone furthest is the training loop's."""
-    counters = [sighting for sighting in sightings if _TRAINING_LABEL.fullmatch(sighting.label.strip())]
-    return max(filter(None, [known, *counters]), key=lambda sighting: sighting.count, default=None)
+    counters = [step_count for step_count in step_counts if _TRAINING_LABEL.fullmatch(step_count.label.strip())]
+    return max(filter(None, [known, *counters]), key=lambda step_count: step_count.count, default=None)
 
 
 def _hear(state: Resumption, checkpoint: Checkpoint, was_read: bool | None, note: Mapping[str, Any]) -> Resumption:
     """The frameworks' hooks know where training begins."""
     if "overwrites" in note and was_read is False:
         return Resumption(
-            Outcome.FROM_SCRATCH, reason=f"it was about to save {note['overwrites']} and had loaded nothing"
+            ResumeState.FROM_SCRATCH, reason=f"it was about to save {note['overwrites']} and had loaded nothing"
         )
     began = note.get("began_at")
     if not isinstance(began, int):
@@ -74,23 +78,23 @@ def _hear(state: Resumption, checkpoint: Checkpoint, was_read: bool | None, note
     if not note.get("owns_checkpoint") and began != checkpoint.step:
         return state  # another stage of the script
     if began == 0 and checkpoint.step:
-        return Resumption(Outcome.FROM_SCRATCH, reason=f"{framework} began at step 0")
+        return Resumption(ResumeState.FROM_SCRATCH, reason=f"{framework} began at step 0")
     if checkpoint.exact and began < (checkpoint.step or 0):
         reason = f"{framework} went on from step {began}, not {checkpoint.step}: it loaded another checkpoint"
-        return Resumption(Outcome.UNCONFIRMED, began + 1, reason)
-    return Resumption(Outcome.RESUMED, began + 1)
+        return Resumption(ResumeState.UNCONFIRMED, began + 1, reason)
+    return Resumption(ResumeState.RESUMED, began + 1)
 
 
-def _see(state: Resumption, checkpoint: Checkpoint, was_read: bool | None, sighting: Sighting) -> Resumption:
-    counter = f"{sighting.label}/{sighting.total}"
-    counts, count = state.low_counts.get(counter, ()), sighting.count
+def _see(state: Resumption, checkpoint: Checkpoint, was_read: bool | None, step_count: StepCount) -> Resumption:
+    counter = f"{step_count.label}/{step_count.total}"
+    counts, count = state.low_counts.get(counter, ()), step_count.count
     # Trainer's bar shows 0 first even on a resume.
     if count == 0 or count in counts or (not counts and len(state.low_counts) >= MAX_COUNTERS):
         return state
-    training = _counts_training_steps(state, checkpoint, was_read, sighting)
-    if not counts and _goes_on(checkpoint, sighting, training):
+    training = _counts_training_steps(state, checkpoint, was_read, step_count)
+    if not counts and _goes_on(checkpoint, step_count, training):
         if was_read or (was_read is None and checkpoint.exact):
-            return Resumption(Outcome.RESUMED, count)
+            return Resumption(ResumeState.RESUMED, count)
         if checkpoint.exact:
             return state
 
@@ -99,32 +103,32 @@ def _see(state: Resumption, checkpoint: Checkpoint, was_read: bool | None, sight
     if len(counts) < RISING_COUNTS:
         return state
     listed = ", ".join(map(str, counts))
-    in_epoch = bool(_EPOCH_LABEL.match(sighting.label))
+    in_epoch = bool(_EPOCH_LABEL.match(step_count.label))
     # Lightning has loaded its checkpoint before it draws the bar of an epoch.
-    if was_read is False and (training or (in_epoch and sighting.bar and checkpoint.format == "lightning")):
-        return Resumption(Outcome.FROM_SCRATCH, reason=f"it logged steps {listed} and had loaded nothing")
+    if was_read is False and (training or (in_epoch and step_count.bar and checkpoint.format == "lightning")):
+        return Resumption(ResumeState.FROM_SCRATCH, reason=f"it logged steps {listed} and had loaded nothing")
     if training:
         loaded = "it was read, but " if was_read else ""
-        return Resumption(Outcome.UNCONFIRMED, reason=f"{loaded}the job's counter reads {listed}")
+        return Resumption(ResumeState.UNCONFIRMED, reason=f"{loaded}the job's counter reads {listed}")
     if was_read is False and in_epoch:
         return replace(state, suspicion="the job seems to train, and nothing has opened the checkpoint")
     return state
 
 
 def _counts_training_steps(
-    state: Resumption, checkpoint: Checkpoint, was_read: bool | None, sighting: Sighting
+    state: Resumption, checkpoint: Checkpoint, was_read: bool | None, step_count: StepCount
 ) -> bool:
-    if checkpoint.exact and sighting.total is not None and sighting.total < (checkpoint.step or 0):
+    if checkpoint.exact and step_count.total is not None and step_count.total < (checkpoint.step or 0):
         return False
-    known = state.training_total is not None and sighting.total == state.training_total
-    if checkpoint.format == "trainer" and sighting.bar and not sighting.label:
+    known = state.training_total is not None and step_count.total == state.training_total
+    if checkpoint.format == "trainer" and step_count.bar and not step_count.label:
         return known
     # A warm-up loop may count steps too, before the script loads anything.
     fits = known or state.training_total is None or bool(was_read)
-    return fits and bool(_TRAINING_LABEL.fullmatch(sighting.label.strip()))
+    return fits and bool(_TRAINING_LABEL.fullmatch(step_count.label.strip()))
 
 
-def _goes_on(checkpoint: Checkpoint, first: Sighting, training: bool) -> bool:
+def _goes_on(checkpoint: Checkpoint, first: StepCount, training: bool) -> bool:
     """Whether a counter's first count is one that a resumed job would show."""
     if not checkpoint.exact:
         return training and first.count > 1

@@ -20,11 +20,13 @@ _LAST_DUMP_LEAD = 30.0  # before the job's own collective timeout
 _STALL_TOPICS = ("stall", "last-dump", "hang", "snoozed", "unreadable")
 
 
-class Watch(Record, frozen=True):
+class JudgeState(Record, frozen=True):
+    """All that the judge remembers from one sample to the next."""
+
     attempt: int = -1
     generation: int = 0
     clocks: Clocks = Clocks()
-    said: frozenset[str] = frozenset()  # topics already raised in their present episode
+    raised: frozenset[str] = frozenset()  # topics already raised in their present episode
     decisions: int = 0
 
 
@@ -35,24 +37,24 @@ class _Concern(NamedTuple):
     proof: str = ""
 
 
-def judge(watch: Watch, sample: Sample, policy: Policy) -> tuple[Watch, Decision]:
-    if (sample.attempt, sample.generation) != (watch.attempt, watch.generation):
-        learned = Clocks(longest_quiet=watch.clocks.longest_quiet)
-        decisions = watch.decisions if sample.attempt == watch.attempt else 0
-        watch = Watch(sample.attempt, sample.generation, learned, watch.said & {"limits"}, decisions)
-    clocks = advance(watch.clocks, sample, policy)
-    said = _still_current(watch.said, clocks, sample)
+def judge(state: JudgeState, sample: Sample, policy: Policy) -> tuple[JudgeState, Decision]:
+    if (sample.attempt, sample.generation) != (state.attempt, state.generation):
+        learned = Clocks(longest_quiet=state.clocks.longest_quiet)
+        decisions = state.decisions if sample.attempt == state.attempt else 0
+        state = JudgeState(sample.attempt, sample.generation, learned, state.raised & {"limits"}, decisions)
+    clocks = advance(state.clocks, sample, policy)
+    raised = _still_current(state.raised, clocks, sample)
     limit = nearest_limit(clocks, sample, policy)
 
-    concern = next((one for one in _concerns(clocks, sample, policy, limit) if one.topic not in said), None)
+    concern = next((one for one in _concerns(clocks, sample, policy, limit) if one.topic not in raised), None)
     if concern is None:
         concern = _Concern("", Action.WATCH, _stall(clocks, sample) if clocks.stalled else "making progress")
     elif concern.topic in ("stall", "idle"):
         # When both clocks run they are one episode.
         both = min(clocks.stalled, clocks.idle) >= dump_limit(policy) / 2
-        said |= {"stall", "idle"} if both else {concern.topic}
+        raised |= {"stall", "idle"} if both else {concern.topic}
     elif concern.topic:
-        said |= {concern.topic}
+        raised |= {concern.topic}
 
     ending = sample.ending
     if ending is None and concern.action in (Action.END, Action.REPORT):
@@ -60,7 +62,7 @@ def judge(watch: Watch, sample: Sample, policy: Policy) -> tuple[Watch, Decision
     if sample.stop_signal and concern.action is Action.END:  # whatever else has followed from it
         told = ending is not None and ending.kind is EndKind.SIGNALLED
         ending = ending if told else signal_ending(sample.stop_signal.number)
-    decisions = watch.decisions + (concern.action is not Action.WATCH)
+    decisions = state.decisions + (concern.action is not Action.WATCH)
     planned = limit and policy.stop_on_hang and not sample.snoozed and not sample.output_blocked
     decision = Decision(
         concern.action,
@@ -73,19 +75,19 @@ def judge(watch: Watch, sample: Sample, policy: Policy) -> tuple[Watch, Decision
         decisions,
         _outlook(clocks, sample, policy, limit) if concern.topic != "limits" else "",
     )
-    return Watch(sample.attempt, sample.generation, clocks, said, decisions), decision
+    return JudgeState(sample.attempt, sample.generation, clocks, raised, decisions), decision
 
 
-def _still_current(said: frozenset[str], clocks: Clocks, sample: Sample) -> frozenset[str]:
-    if not said:
-        return said
+def _still_current(raised: frozenset[str], clocks: Clocks, sample: Sample) -> frozenset[str]:
+    if not raised:
+        return raised
     lasting = dict.fromkeys(_STALL_TOPICS, clocks.stalled) | {
         "suspended": is_suspended(sample),
         "idle": clocks.idle,
         "stepless": clocks.stepless,
         "output": clocks.output_blocked,
     }
-    return frozenset(topic for topic in said if lasting.get(topic.partition(":")[0], True))
+    return frozenset(topic for topic in raised if lasting.get(topic.partition(":")[0], True))
 
 
 def _concerns(clocks: Clocks, sample: Sample, policy: Policy, limit: Limit | None) -> Iterator[_Concern]:

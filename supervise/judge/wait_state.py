@@ -4,10 +4,10 @@ from msgspec.structs import replace
 
 from supervise.judge.clocks import dump_limit, shortest_timeout
 from supervise.judge.life import CPU_FLOOR
-from supervise.model.collectives import Collective, Records
+from supervise.model.collectives import Collective, FlightRecord
 from supervise.model.policy import Policy
 from supervise.model.record import Record
-from supervise.model.sample import Look, Sample
+from supervise.model.sample import Sample, WaitState
 from supervise.model.stacks import Snapshot
 from supervise.stacks import waiting
 
@@ -38,37 +38,37 @@ def is_importing(sample: Sample, stalled: float) -> bool:
     return stalled < _USUAL_IMPORTS and sample.step is None and busy_alone
 
 
-class Sight(Record, frozen=True):
-    """One rank, over the looks of one stall."""
+class StackHistory(Record, frozen=True):
+    """One rank, over the stack samples of one stall."""
 
     snapshot: Snapshot
     time: float
     still_since: float
-    records: Records | None = None
+    records: FlightRecord | None = None
     records_since: float = 0.0
     records_time: float = 0.0
     call_timeout: float | None = None  # as the probe read it from the call's arguments
 
 
-def see(before: Sight | None, snapshot: Snapshot, now: float) -> Sight:
+def see(before: StackHistory | None, snapshot: Snapshot, now: float) -> StackHistory:
     if before is None or not waiting.same_place(before.snapshot, snapshot):
-        return Sight(snapshot, now, now)
+        return StackHistory(snapshot, now, now)
     return replace(before, snapshot=snapshot, time=now)
 
 
-def may_dump_records(sight: Sight) -> bool:
+def may_dump_records(history: StackHistory) -> bool:
     return (
-        sight.time - sight.still_since >= _STILL_BEFORE_RECORDS
-        and not waiting.read_state(sight.snapshot).in_graph_capture
+        history.time - history.still_since >= _STILL_BEFORE_RECORDS
+        and not waiting.read_state(history.snapshot).in_graph_capture
     )
 
 
-def add_records(sight: Sight, summary: Records, now: float) -> Sight:
-    since = sight.records_since if summary == sight.records else now
-    return replace(sight, records=summary, records_since=since, records_time=now)
+def add_records(history: StackHistory, summary: FlightRecord, now: float) -> StackHistory:
+    since = history.records_since if summary == history.records else now
+    return replace(history, records=summary, records_since=since, records_time=now)
 
 
-def summarise(records: Records) -> Records:
+def summarise(records: FlightRecord) -> FlightRecord:
     """The oldest unfinished and the newest few collectives of each group that still exists."""
     series: dict[tuple[str, str, bool], list[Collective]] = {}
     for entry in records.collectives:
@@ -82,23 +82,23 @@ def summarise(records: Records) -> Records:
             older, newest = entries[:-_FINISHED_KEPT], entries[-_FINISHED_KEPT:]
             kept += [entry for entry in older if not entry.finished][:_UNFINISHED_KEPT] + newest
     open_groups = {entry.group for entry in kept if not entry.finished}
-    return Records(tuple(kept), {name: ranks for name, ranks in records.members.items() if name in open_groups})
+    return FlightRecord(tuple(kept), {name: ranks for name, ranks in records.members.items() if name in open_groups})
 
 
-def parting_look(counters: dict[str, int]) -> Look:
+def parting_look(counters: dict[str, int]) -> WaitState:
     """For a rank that has ended: the most that it can have issued in each group."""
     issued = tuple(Collective("", group, count, "", finished=True) for group, count in counters.items())
-    return Look(waiting=False, records=Records(issued))
+    return WaitState(waiting=False, records=FlightRecord(issued))
 
 
-def observed(sight: Sight, child_in_debugger: bool = False) -> Look:
+def observed(history: StackHistory, child_in_debugger: bool = False) -> WaitState:
     """All that `classify` needs."""
-    return Look(
+    return WaitState(
         waiting=False,
-        stacks=sight.snapshot,
-        still_for=round(sight.time - sight.still_since, 1),
-        records=sight.records,
-        records_still_for=round(sight.records_time - sight.records_since, 1),
-        call_timeout=sight.call_timeout,
+        stacks=history.snapshot,
+        still_for=round(history.time - history.still_since, 1),
+        records=history.records,
+        records_still_for=round(history.records_time - history.records_since, 1),
+        call_timeout=history.call_timeout,
         child_in_debugger=child_in_debugger,
     )

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from supervise.judge.life import WAITER_DATA_FLOOR, is_waiting
-from supervise.model.sample import Look, Sample
+from supervise.model.sample import Sample, WaitState
 
 
 def all_arrived(sample: Sample) -> bool:
@@ -32,7 +32,7 @@ def broken_rank(sample: Sample) -> str:
     return ""
 
 
-def first_to_time_out(sample: Sample) -> Look | None:
+def first_to_time_out(sample: Sample) -> WaitState | None:
     """Of the waiters whose call has a known timeout. One that moves data renews its timeout with each piece."""
     waiters = (rank.look for rank in sample.ranks if is_waiting(rank) and (rank.own.data or 0) < WAITER_DATA_FLOOR)
     timed = (look for look in waiters if look and look.timeout_in is not None)

@@ -2,13 +2,15 @@
 
 from enum import Enum
 
-from supervise.model.collectives import Records
+from supervise.model.collectives import FlightRecord
 from supervise.model.gpus import GpuView
 from supervise.model.record import Record
 from supervise.model.stacks import Snapshot
 
 
 class Role(str, Enum):
+    """What a process is to the job."""
+
     RANK = "rank"
     WORKER = "worker"  # a rank's descendant: a DataLoader worker, a compiler
     LAUNCHER = "launcher"  # a rank's ancestor
@@ -31,6 +33,8 @@ class Process(Record, frozen=True):
 
 
 class ProcessCapture(Record, frozen=True):
+    """One process's state, stacks and collective records."""
+
     process: Process
     state: str = ""  # as ps shows it
     gone: bool = False  # it had exited before the capture
@@ -41,7 +45,7 @@ class ProcessCapture(Record, frozen=True):
     step: int | None = None
     snapshots: tuple[Snapshot, ...] = ()  # Python stacks, oldest first
     native: Snapshot = ()
-    records: Records | None = None
+    records: FlightRecord | None = None
     final_counts: dict[str, int] = {}  # of a rank that has exited: collectives issued, by group
     moving_groups: tuple[str, ...] = ()  # those in which it has just issued collectives
 
@@ -56,12 +60,16 @@ class ProcessCapture(Record, frozen=True):
 
 
 class LogText(Record, frozen=True):
+    """The end of one log."""
+
     source: str  # its path in an incident's folder: "logs/rank-3.log"
     text: str
     rank: int | None = None  # None for output that is not known to be one rank's
 
 
 class Trigger(str, Enum):
+    """Why a capture was taken."""
+
     EARLY = "early"  # the job may be healthy
     HANG = "hang"
     CRASH = "crash"
@@ -69,6 +77,8 @@ class Trigger(str, Enum):
 
 
 class Capture(Record, frozen=True):
+    """One node's raw evidence."""
+
     trigger: Trigger
     host: str
     node: int = 0

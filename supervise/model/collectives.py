@@ -5,6 +5,8 @@ from supervise.model.stacks import Frame
 
 
 class Collective(Record, frozen=True):
+    """One entry of the Flight Recorder."""
+
     backend: str  # "nccl" or "gloo"; one group name can have a sequence for each
     group: str  # the group's name, the same on every rank
     sequence: int  # collective_seq_id: the only number that compares across ranks
@@ -18,6 +20,8 @@ class Collective(Record, frozen=True):
     frames: tuple[Frame, ...] = ()  # where it was issued, innermost first
 
 
-class Records(Record, frozen=True):
+class FlightRecord(Record, frozen=True):
+    """One rank's entries, and its groups."""
+
     collectives: tuple[Collective, ...] = ()  # oldest first
     members: dict[str, tuple[int, ...]] = {}  # group name -> global ranks, where known

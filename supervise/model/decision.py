@@ -8,6 +8,8 @@ from supervise.model.record import Record
 
 
 class EndKind(str, Enum):
+    """The ways in which an attempt can end."""
+
     FINISHED = "finished"
     CRASHED = "crashed"
     HUNG = "hung"
@@ -21,6 +23,8 @@ FAILURES = (EndKind.HUNG, EndKind.CRASHED, EndKind.NODE_LOST)  # each is an inci
 
 
 class Ending(Record, frozen=True):
+    """Why an attempt ends."""
+
     kind: EndKind
     exit_code: int  # unless the job is restarted
     reason: str = ""
@@ -32,6 +36,8 @@ def signal_ending(number: int) -> Ending:
 
 
 class Action(str, Enum):
+    """What the judge can ask for."""
+
     WATCH = "watch"
     WARN = "warn"
     DUMP = "dump"  # capture, name a suspect, leave the job running
@@ -40,6 +46,8 @@ class Action(str, Enum):
 
 
 class Decision(Record, frozen=True):
+    """The judge's answer to one sample."""
+
     action: Action
     reason: str  # with its numbers: "no progress for 30s at step 3412"
     stalled_for: float = 0.0

@@ -15,6 +15,8 @@ class Health(Record, frozen=True):
 
 
 class Usage(Record, frozen=True):
+    """One GPU's load at one moment."""
+
     time: float  # when the reading began
     utilisation: int | None = None  # percent
     memory_utilisation: int | None = None  # percent
@@ -25,6 +27,8 @@ class Usage(Record, frozen=True):
 
 
 class Xid(Record, frozen=True):
+    """An error code from the driver."""
+
     time: float
     code: int
 
@@ -45,6 +49,8 @@ class Device(Record, frozen=True):
 
 
 class Survey(Record, frozen=True):
+    """The latest of every GPU on the node."""
+
     devices: tuple[Device, ...] = ()
     blocked_seconds: float = 0.0  # in starting NVML or listing the GPUs
     unreachable: tuple[str, ...] = ()  # GPUs that were already broken when the helper started

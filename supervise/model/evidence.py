@@ -8,11 +8,11 @@ from supervise.model.record import Record
 from supervise.model.stacks import Frame, Snapshot
 from supervise.model.verdict import Citation
 
-MOST_RANKS = 1 << 18  # a larger number is no job's size
+MAX_RANKS = 1 << 18  # a larger number is no job's size
 OUTLIVED_AFTER = 2  # lines of training; one may be a progress bar's last redraw
 
 
-class Speaker(Record, frozen=True):
+class ProcessRef(Record, frozen=True):
     """Who printed a line, or whom it is about, in whichever ways the text tells."""
 
     rank: int | None = None  # global
@@ -24,6 +24,8 @@ class Speaker(Record, frozen=True):
 
 
 class Kind(Enum):
+    """What a LogEvent reports."""
+
     # A process's own failure.
     GPU_FAULT = auto()
     GPU_OOM = auto()
@@ -65,9 +67,11 @@ class Kind(Enum):
     CLIPPED = auto()  # part of the text is missing here
 
 
-class Clue(Record, frozen=True):
+class LogEvent(Record, frozen=True):
+    """Something that a log says happened."""
+
     kind: Kind
-    who: Speaker
+    who: ProcessRef
     cite: Citation
     order: int = 0  # within its source
     time: int | None = None  # the last time of day that its source had shown, in seconds
@@ -88,7 +92,7 @@ class Clue(Record, frozen=True):
 class Issued(Record, frozen=True):
     """One rank's part in a collective that some rank has not finished."""
 
-    who: Speaker
+    who: ProcessRef
     cite: Citation
     operation: str = ""
     sequence: int | None = None
@@ -105,7 +109,7 @@ class Issued(Record, frozen=True):
 class Counters(Record, frozen=True):
     """How far a rank has come in one group."""
 
-    who: Speaker
+    who: ProcessRef
     cite: Citation
     group: str
     enqueued: int
@@ -117,7 +121,7 @@ class Counters(Record, frozen=True):
 class Stacks(Record, frozen=True):
     """Where one process stands."""
 
-    who: Speaker
+    who: ProcessRef
     cite: Citation
     threads: Snapshot = ()
     native: Snapshot = ()
@@ -135,11 +139,13 @@ class Stacks(Record, frozen=True):
     spelling: dict[Frame, str] | None = None
 
 
-Observation = Clue | Issued | Counters | Stacks | GpuReading
+Observation = LogEvent | Issued | Counters | Stacks | GpuReading
 
 
 class Evidence(Record, frozen=True):
-    clues: tuple[Clue, ...] = ()
+    """All that was read from logs, dumps and captures."""
+
+    events: tuple[LogEvent, ...] = ()
     issued: tuple[Issued, ...] = ()
     counters: tuple[Counters, ...] = ()
     stacks: tuple[Stacks, ...] = ()

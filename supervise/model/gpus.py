@@ -6,6 +6,8 @@ from supervise.model.record import Record
 
 
 class GpuActivity(str, Enum):
+    """What a GPU's readings show it to be doing."""
+
     UNKNOWN = "unknown"
     IDLE = "idle"
     WORKING = "working"
@@ -13,6 +15,8 @@ class GpuActivity(str, Enum):
 
 
 class GpuFault(Record, frozen=True):
+    """Something wrong with a GPU."""
+
     kind: str  # "xid", "ecc", "row-remap", "nvlink", "lost", "throttle"
     text: str
     hardware: bool  # False for what an application can cause, and for what is only worth knowing
@@ -46,5 +50,7 @@ class GpuReading(Record, frozen=True):
 
 
 class GpuView(Record, frozen=True):
+    """The job's GPUs on one node."""
+
     gpus: tuple[GpuReading, ...] = ()  # this job's only
     blocked_seconds: float = 0.0  # for how long a driver call has not returned

@@ -10,6 +10,8 @@ from supervise.model.verdict import Cause
 
 
 class Checkpoint(msgspec.Struct, frozen=True):
+    """A checkpoint, as it is listed and handed to a job."""
+
     path: str
     step: int | None
     format: str
@@ -19,7 +21,9 @@ class Checkpoint(msgspec.Struct, frozen=True):
     exact: bool = True  # False: `step` is only the number in its name, which may count saves or epochs
 
 
-class Attempt(msgspec.Struct, frozen=True):
+class AttemptRecord(msgspec.Struct, frozen=True):
+    """One launch of the command."""
+
     number: int
     started: float
     ended: float | None = None
@@ -35,6 +39,8 @@ class Attempt(msgspec.Struct, frozen=True):
 
 
 class Incident(msgspec.Struct, frozen=True):
+    """A hang, a crash or a lost node, with the gist of its verdict."""
+
     folder: str  # "incident-1"
     attempt: int
     time: float
@@ -50,13 +56,15 @@ class Incident(msgspec.Struct, frozen=True):
 
 
 class Run(msgspec.Struct, frozen=True, kw_only=True):
+    """run.json."""
+
     schema: int = 1
     command: tuple[str, ...]
     state: str = "running"  # or the last attempt's EndKind
     exit_code: int | None = None
     host: str = ""
     pid: int = 0
-    attempts: tuple[Attempt, ...] = ()
+    attempts: tuple[AttemptRecord, ...] = ()
     incidents: tuple[Incident, ...] = ()
 
 

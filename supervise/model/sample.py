@@ -3,7 +3,7 @@
 from enum import Enum, auto
 from typing import Annotated
 
-from supervise.model.collectives import Records
+from supervise.model.collectives import FlightRecord
 from supervise.model.decision import Ending
 from supervise.model.gpus import GpuReading
 from supervise.model.record import Record
@@ -19,7 +19,7 @@ class Work(Record, frozen=True):
     side_counts: int = 0  # the same from a side thread, which may be a monitor's
 
 
-class Look(Record, frozen=True):
+class WaitState(Record, frozen=True):
     """Whether a stalled rank waits for its peers, and what that was decided from. Dropped when the job moves."""
 
     # Decided by `judge.classify`.
@@ -35,13 +35,15 @@ class Look(Record, frozen=True):
     # Observed. Without `stacks` the decisions above stand as they are.
     stacks: Snapshot | None = None
     still_for: float = 0.0  # seconds between the first and the last stacks that showed it in this place
-    records: Records | None = None  # the unfinished collectives, and the newest of each group
+    records: FlightRecord | None = None  # the unfinished collectives, and the newest of each group
     records_still_for: float = 0.0
     call_timeout: float | None = None  # as the probe read it from the call's arguments
     child_in_debugger: bool = False
 
 
 class RankSample(Record, frozen=True):
+    """One rank at one tick."""
+
     rank: int
     pid: int
     host: str = ""
@@ -52,7 +54,7 @@ class RankSample(Record, frozen=True):
     collectives: int | None = None  # its counters, summed over its groups
     own: Work = Work()
     children: Work = Work()
-    look: Look | None = None
+    look: WaitState | None = None
     leaving: bool = False  # its interpreter is shutting down
     in_driver: bool = False  # the kernel shows it asleep in the GPU driver
 
@@ -104,7 +106,7 @@ class Sample(Record, frozen=True):
     stop_signal: Annotated[StopSignal | None, Merge.FIRST] = None
 
 
-class Sighting(Record, frozen=True):
+class StepCount(Record, frozen=True):
     """A step counter or progress bar in the job's output."""
 
     count: int

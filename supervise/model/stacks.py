@@ -4,6 +4,8 @@ from supervise.model.record import Record
 
 
 class Frame(Record, frozen=True):
+    """One call in a stack."""
+
     function: str
     file: str = ""  # a source file, or the library of a native frame
     line: int = 0
@@ -11,6 +13,8 @@ class Frame(Record, frozen=True):
 
 
 class Thread(Record, frozen=True):
+    """One thread's stack."""
+
     frames: tuple[Frame, ...]  # innermost first
     name: str = ""
     id: int = 0  # the kernel's thread id where known: the pid for a main thread

@@ -9,6 +9,8 @@ PHASES = ("starting", "running", "stalled", "hung", "suspended", "stopping", "re
 
 
 class RankStatus(msgspec.Struct, frozen=True, gc=False):
+    """A row of `supervise status`."""
+
     rank: int
     host: str
     pid: int

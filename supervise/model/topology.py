@@ -4,6 +4,8 @@ from supervise.model.record import Record
 
 
 class Topology(Record, frozen=True):
+    """How many supervisors the job has, which this is, and where they meet."""
+
     nnodes: int = 1  # supervisors; one per node, or one per task under srun
     node_rank: int = 0
     coordinator: tuple[str, int] | None = None

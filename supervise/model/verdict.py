@@ -11,6 +11,8 @@ Confidence = Literal["high", "medium", "low"]
 
 
 class Cause(str, Enum):
+    """Why a job failed."""
+
     COLLECTIVE_MISMATCH = "collective-mismatch"
     RANK_ABSENT = "rank-absent"
     DATA_STALL = "data-stall"
@@ -32,6 +34,8 @@ class Cause(str, Enum):
 
 
 class Citation(Record, frozen=True):
+    """A line of the evidence."""
+
     source: str
     line: int
     text: str

@@ -21,10 +21,10 @@ from supervise.parse.masking import without_mentions
 from supervise.rundir.directory import RunDirectory
 from supervise.system.helpers import Helper, end_helper, run_helper
 
-DELIVER_WITHIN = 60.0
-CLOSE_WITHIN = 5.0
+DELIVER_TIMEOUT = 60.0
+CLOSE_TIMEOUT = 5.0
 RETRY_AFTER = (2.0, 10.0, 60.0)
-MOST_IN_FLIGHT = 16
+MAX_IN_FLIGHT = 16
 _KEEP_ORDER_FOR = 2.0
 _TRY_AGAIN = 75
 _NOTIFIED = ("incident", "gave-up")
@@ -32,7 +32,7 @@ _NOTIFIED = ("incident", "gave-up")
 _NOTIFIER = "import sys; sys.path[:] = sys.argv[1:]; from supervise.monitor.send import main; main()"
 
 
-class Lane:
+class DeliveryQueue:
     """Deliveries go in order while they are quick. A slow one is overtaken."""
 
     def __init__(self, name: str) -> None:
@@ -44,8 +44,8 @@ class Lane:
 
     def start(self, delivery: Callable[[], str | None]) -> None:
         self._threads = [thread for thread in self._threads if thread.is_alive()]
-        if len(self._threads) >= MOST_IN_FLIGHT:
-            self._complain(f"{MOST_IN_FLIGHT} events are still on their way, so more are dropped")
+        if len(self._threads) >= MAX_IN_FLIGHT:
+            self._complain(f"{MAX_IN_FLIGHT} events are still on their way, so more are dropped")
             return
         thread = threading.Thread(target=self._deliver, args=(delivery, self._threads[-1:]), daemon=True)
         try:
@@ -59,14 +59,14 @@ class Lane:
         """The exit code, or None if it overran, and its output."""
         if self._ended:
             return None, ""
-        done = run_helper(command, DELIVER_WITHIN, stdin, {**os.environ, **variables}, listen, self._running)
+        done = run_helper(command, DELIVER_TIMEOUT, stdin, {**os.environ, **variables}, listen, self._running)
         return done.code, done.stdout.decode(errors="replace").strip()
 
     def close(self, deadline: float) -> None:
         for thread in self._threads:
             thread.join(max(deadline - time.monotonic(), 0))
         if any(thread.is_alive() for thread in self._threads):
-            self._complain(f"it had not finished {CLOSE_WITHIN:.0f}s after the run, and was ended")
+            self._complain(f"it had not finished {CLOSE_TIMEOUT:.0f}s after the run, and was ended")
         self._ended = True
         for process in list(self._running):
             end_helper(process)
@@ -87,15 +87,15 @@ class Lane:
             log.info_once(f"{self._name} failed: {problem}.")
 
 
-class Couriers:
+class Notifier:
     """Only node 0 speaks for the job."""
 
     def __init__(self, options: Options, directory: RunDirectory) -> None:
         self._url = options.notify
         self._hook = options.on_event
         self._directory = directory
-        self._messages = Lane("--notify")
-        self._hooks = Lane("--on-event")
+        self._messages = DeliveryQueue("--notify")
+        self._hooks = DeliveryQueue("--on-event")
         if self._url and not _is_web(self._url) and not importlib.util.find_spec("apprise"):
             raise SuperviseError(
                 "--notify takes only http and https URLs without apprise.",
@@ -115,7 +115,7 @@ class Couriers:
             self._hooks.start(lambda: self._run_hook(event()))
 
     def close(self) -> None:
-        deadline = time.monotonic() + CLOSE_WITHIN
+        deadline = time.monotonic() + CLOSE_TIMEOUT
         self._messages.closing.set()
         self._messages.close(deadline)
         self._hooks.close(deadline)
@@ -141,7 +141,7 @@ class Couriers:
             SUPERVISE_RUN_DIR=str(self._directory.path),
         )
         if code is None:
-            return f"it ran for over {DELIVER_WITHIN:.0f}s, and was ended"
+            return f"it ran for over {DELIVER_TIMEOUT:.0f}s, and was ended"
         return {0: None, 127: "its command was not found"}.get(code, f"it exited with code {code}")
 
 

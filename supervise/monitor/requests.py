@@ -13,8 +13,8 @@ from supervise.rundir.directory import RunDirectory
 from supervise.rundir.lock import is_held
 from supervise.rundir.reader import find_run, other_live_runs
 
-ANSWER_WITHIN = 20.0
-DUMP_WITHIN = 180.0
+ANSWER_TIMEOUT = 20.0
+DUMP_TIMEOUT = 180.0
 _NAME = re.compile(r"[0-9]{1,20}-[0-9]{1,10}-(snooze|dump)-([0-9]{1,12})")
 
 
@@ -40,7 +40,7 @@ def request_dump(root: Path) -> Path:
 
     before = whole()
     send_request(root, "dump")
-    deadline = time.monotonic() + DUMP_WITHIN
+    deadline = time.monotonic() + DUMP_TIMEOUT
     while True:
         waiting = time.monotonic() < deadline and is_held(root)
         if new := whole() - before:
@@ -64,11 +64,11 @@ def send_request(root: Path, kind: str, seconds: float = 0) -> None:
             f"The request cannot be written to {request.parent}: {error.strerror}.", "Mend that and ask again."
         ) from None
     try:
-        deadline = time.monotonic() + ANSWER_WITHIN
+        deadline = time.monotonic() + ANSWER_TIMEOUT
         while request.name in os.listdir(request.parent):  # listing goes past NFS's cache, where stat does not
             if time.monotonic() > deadline:
                 raise SuperviseError(
-                    f"The supervisor of {root} did not take the {kind} in {ANSWER_WITHIN:.0f}s.",
+                    f"The supervisor of {root} did not take the {kind} in {ANSWER_TIMEOUT:.0f}s.",
                     "See supervise status; it may be suspended, or cut off from this filesystem.",
                 )
             time.sleep(0.05)

@@ -18,7 +18,7 @@ from supervise.model.status import Status
 from supervise.rundir.directory import RunDirectory
 from supervise.rundir.layout import SCHEMA
 
-MOST_CLIENTS = 32
+MAX_CLIENTS = 32
 
 View = Callable[[], tuple[Run, Status, Sample | None]]
 
@@ -28,7 +28,7 @@ class Server(socketserver.ThreadingTCPServer):
 
     allow_reuse_address = True
     daemon_threads = True
-    request_queue_size = MOST_CLIENTS
+    request_queue_size = MAX_CLIENTS
 
     def __init__(self, address: tuple[str, int], view: View, directory: RunDirectory) -> None:
         self.address_family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
@@ -45,7 +45,7 @@ class Server(socketserver.ThreadingTCPServer):
 
     def verify_request(self, request: Any, client_address: Any) -> bool:
         self._clients.add(request)
-        return len(self._clients) <= MOST_CLIENTS
+        return len(self._clients) <= MAX_CLIENTS
 
     def close_request(self, request: Any) -> None:
         self._clients.discard(request)

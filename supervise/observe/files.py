@@ -10,12 +10,14 @@ from supervise.model.capture import LogText
 from supervise.observe.output import TAIL_BYTES, OutputWatch
 from supervise.system.deadline import Pending
 
-_PATIENCE = 0.2
+_TIMEOUT = 0.2
 _READ_BYTES = 1 << 20
 _BACKLOG_BYTES = 4 << 10  # of a file that was there before we looked
 
 
 class Appended(NamedTuple):
+    """New output that a rank wrote to a file."""
+
     rank: int | None  # None for a file that several share
     data: bytes
     after_gap: bool
@@ -40,7 +42,7 @@ class FileWatch:
                 return []
             self._reading = Pending(lambda: self._read(streams))
         try:
-            appended = self._reading.result(_PATIENCE)
+            appended = self._reading.result(_TIMEOUT)
         except TimeoutError:
             log.note_error()
             return []

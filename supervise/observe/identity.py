@@ -16,7 +16,9 @@ _COLLECTIVE_THREADS = ("pt_gloo", "pt_nccl", "gloo_tcp")
 _MAX_WORDS, _MAX_WORD = 200, 1000
 
 
-class Found(NamedTuple):
+class ProcessInfo(NamedTuple):
+    """A process, with what bears on its role."""
+
     process: Process  # with no role yet
     python: bool = False
     joined_as: int | None = None  # the rank that its probe reported
@@ -29,7 +31,7 @@ def as_text(word: str) -> str:
     return word.encode(errors="replace").decode()
 
 
-def describe(stat: Stat) -> Found:
+def describe(stat: Stat) -> ProcessInfo:
     """Can block for ever on a process that is wedged in a driver."""
     import psutil  # 20 ms that the launch need not wait for
 
@@ -54,7 +56,7 @@ def describe(stat: Stat) -> Found:
             if name.startswith(_KEPT_VARIABLES) and "JWT" not in name
         },
     )
-    return Found(process, python=any("python" in os.path.basename(path) for path in (program, *command[:1])))
+    return ProcessInfo(process, python=any("python" in os.path.basename(path) for path in (program, *command[:1])))
 
 
 def communicates(stat: Stat) -> bool:

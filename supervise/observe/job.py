@@ -16,8 +16,8 @@ from supervise.model.sample import RankSample, Sample, Work
 from supervise.observe.files import FileWatch
 from supervise.observe.output import OutputWatch
 from supervise.observe.printers import Printer, Printers
-from supervise.observe.probes import Probes, Status
-from supervise.observe.process_table import Roster
+from supervise.observe.probes import Probes, ProbeStatus
+from supervise.observe.process_table import ProcessTable
 from supervise.observe.roles import stated_world_size
 from supervise.observe.work import IDLE, Effort, WorkMeter, busiest
 from supervise.stacks.table import DRIVER_CHANNEL
@@ -29,12 +29,14 @@ _Counts = Counter[tuple[int | None, Printer]]
 
 
 class Observer:
+    """Reads the job's processes, output and probes into a Sample."""
+
     def __init__(
         self, options: Options, attempt: int, guardian: int, address: str, log: Callable[[int | None, bytes], None]
     ) -> None:
         self.host = socket.gethostname()
-        self.roster = Roster(job_tree(guardian, read_stat(os.getpid())))
-        self.probes = Probes(address, lambda pid: pid in self.roster.tree.scan())
+        self.table = ProcessTable(job_tree(guardian, read_stat(os.getpid())))
+        self.probes = Probes(address, lambda pid: pid in self.table.tree.scan())
         self.output = OutputWatch(options.progress_regex)
         self.efforts: dict[int, Effort] = {}
         self._options = options
@@ -47,54 +49,54 @@ class Observer:
         self._generation = 0
         self._steps_before = 0  # this generation
         self._has_stepped = False
-        self._bystanders: dict[int, Status] = {}
+        self._bystanders: dict[int, ProbeStatus] = {}
         self._bystander_moves = 0
 
     def refresh(self) -> None:
         self.probes.poll()
-        wrapper = self.roster.ranks.get(0) if self.roster.cast.presumed and self._has_stepped else None
-        self.roster.refresh(self.probes.joined_as())
+        wrapper = self.table.ranks.get(0) if self.table.roles.presumed and self._has_stepped else None
+        self.table.refresh(self.probes.joined_as())
         # What a wrapper script took for steps says nothing of the launcher that it starts next.
-        if wrapper and any(p.pid == wrapper.pid and p.role is Role.LAUNCHER for p in self.roster.processes):
-            self.roster.generation += 1
-        if self.roster.generation != self._generation:
-            self._generation, self._steps_before = self.roster.generation, self.probes.steps_taken
+        if wrapper and any(p.pid == wrapper.pid and p.role is Role.LAUNCHER for p in self.table.processes):
+            self.table.generation += 1
+        if self.table.generation != self._generation:
+            self._generation, self._steps_before = self.table.generation, self.probes.steps_taken
             # The errors of ranks that have been replaced would be taken for their successors'.
-            self.output.begin_generation(keep_tails=self.roster.cast.presumed)
+            self.output.begin_generation(keep_tails=self.table.roles.presumed)
 
     def take_output(self, rank: int | None, data: bytes, after_gap: bool) -> None:
         if rank is None:
-            if not self.roster.processes:
+            if not self.table.processes:
                 self.refresh()
             rank = self._owner_of_shared_output()
         self._feed(rank, data, after_gap)
 
     def _feed(self, source: int | None, data: bytes, after_gap: bool) -> None:
         self._log(source, data)
-        ranks = (rank for number, rank in self.roster.ranks.items() if source in (number, None))
-        self.output.feed(source, data, after_gap, self._printers.of([r.pid for r in ranks if self.roster.is_python(r)]))
+        ranks = (rank for number, rank in self.table.ranks.items() if source in (number, None))
+        self.output.feed(source, data, after_gap, self._printers.of([r.pid for r in ranks if self.table.is_python(r)]))
 
     def take_notes(self) -> list[dict[str, Any]]:
         self.probes.poll()
         notes = self.probes.take_notes()
-        ranks = {rank.pid: number for number, rank in self.roster.ranks.items()} | self.probes.joined_as()
+        ranks = {rank.pid: number for number, rank in self.table.ranks.items()} | self.probes.joined_as()
         return [note | {"rank": ranks.get(pid)} for pid, note in notes]
 
     def finished_ranks(self) -> tuple[int, ...]:
         self.probes.poll()
-        ranks = self.roster.ranks | self.roster.gone
+        ranks = self.table.ranks | self.table.gone
         if not ranks and self.probes.finished:  # it came and went between two samples
             return (0,)
         return tuple(number for number, rank in ranks.items() if rank.pid in self.probes.finished)
 
     def sample(self, stalled: bool) -> Sample:
         self.refresh()
-        roster, now = self.roster, time.monotonic()
-        for appended in self._files.read({number: rank.pid for number, rank in roster.ranks.items()}):
+        table, now = self.table, time.monotonic()
+        for appended in self._files.read({number: rank.pid for number, rank in table.ranks.items()}):
             self._feed(*appended)
         counts, self.output.stalled = self.output.take_counts(), stalled
-        self.efforts = self.meter.measure(now, roster.processes, roster.stats, self.output.bytes_by_source, stalled)
-        everyone = roster.ranks | roster.gone
+        self.efforts = self.meter.measure(now, table.processes, table.stats, self.output.bytes_by_source, stalled)
+        everyone = table.ranks | table.gone
         self.probes.forget_ended(but={rank.pid for rank in everyone.values()})
         work = self._work_by_owner()
         ranks = tuple(self._rank_sample(number, everyone[number], work, counts) for number in sorted(everyone))
@@ -107,7 +109,7 @@ class Observer:
         return Sample(
             time=round(now, 1),  # or a millisecond's jitter would put a stop off by a whole tick
             attempt=self._attempt,
-            generation=roster.generation,
+            generation=table.generation,
             ranks=ranks,
             world_size=self._world_size(),
             others=replace(busiest(work.get(None, ())), counts=self._shared_counts(counts, ranks)),
@@ -120,7 +122,7 @@ class Observer:
             shortest_timeout=min(timeouts, default=None),
             blind=skipped or self._files.heartbeat_unknown,
             suspended=self._suspended(),
-            output_blocked=stalled and any(is_writing_output(rank.pid) for rank in roster.ranks.values()),
+            output_blocked=stalled and any(is_writing_output(rank.pid) for rank in table.ranks.values()),
         )
 
     def _shared_counts(self, counts: _Counts, ranks: tuple[RankSample, ...]) -> int:
@@ -130,22 +132,22 @@ class Observer:
 
     def _owner_of_shared_output(self) -> int | None:
         """What comes through the job's first channel is a rank's if no launcher stands above that rank."""
-        roster = self.roster
-        if any(process.role is Role.LAUNCHER and roster.is_python(process) for process in roster.processes):
+        table = self.table
+        if any(process.role is Role.LAUNCHER and table.is_python(process) for process in table.processes):
             return None
-        ranks = roster.ranks or roster.gone
-        return next(iter(ranks)) if len(ranks) == 1 and roster.cast.presumed and not self.probes.joined_as() else None
+        ranks = table.ranks or table.gone
+        return next(iter(ranks)) if len(ranks) == 1 and table.roles.presumed and not self.probes.joined_as() else None
 
-    def _status(self, rank: Process) -> Status:
+    def _status(self, rank: Process) -> ProbeStatus:
         peer = self.probes.peers.get(rank.pid)
-        return peer.status if peer else Status()
+        return peer.status if peer else ProbeStatus()
 
     def _work_by_owner(self) -> dict[int | None, list[Work]]:
         """Each live rank's children's, and under None all the rest."""
         work: dict[int | None, list[Work]] = {}
-        for process in self.roster.processes:
+        for process in self.table.processes:
             effort = self.efforts.get(process.pid, _NO_EFFORT)
-            shares = work.setdefault(process.rank if process.rank in self.roster.ranks else None, [])
+            shares = work.setdefault(process.rank if process.rank in self.table.ranks else None, [])
             shares += [effort.reaped] if process.role is Role.RANK else effort
         return work
 
@@ -155,16 +157,16 @@ class Observer:
         status = self._status(rank)
         step = status.step or self.output.step_of(number)
         collectives = sum(status.counters.values()) if status.counters else None
-        if number in self.roster.gone:
+        if number in self.table.gone:
             look = parting_look(status.counters) if status.final else None
             return RankSample(number, rank.pid, self.host, "X", True, step=step, collectives=collectives, look=look)
-        state, own = self.roster.stats[rank.pid].state, self.efforts.get(rank.pid, _NO_EFFORT).own
+        state, own = self.table.stats[rank.pid].state, self.efforts.get(rank.pid, _NO_EFFORT).own
         return RankSample(
             number,
             rank.pid,
             self.host,
             state,
-            joined=rank.pid in self.roster.joined,
+            joined=rank.pid in self.table.joined,
             step=step,
             collectives=collectives,
             own=replace(
@@ -177,14 +179,14 @@ class Observer:
 
     def _follow_bystanders(self) -> int:
         """Collectives of processes that are not this job's ranks, such as an inference engine's, are progress too."""
-        ranks = {rank.pid for rank in (self.roster.ranks | self.roster.gone).values()}
+        ranks = {rank.pid for rank in (self.table.ranks | self.table.gone).values()}
         now = {pid: peer.status for pid, peer in self.probes.peers.items() if pid not in ranks}
         self._bystander_moves += any(self._bystanders.get(pid, status) != status for pid, status in now.items())
         self._bystanders = now
         return self._bystander_moves
 
     def _world_size(self) -> int | None:
-        for rank in (self.roster.ranks | self.roster.gone).values():
+        for rank in (self.table.ranks | self.table.gone).values():
             peer = self.probes.peers.get(rank.pid)
             if size := (peer.identity.world_size if peer and peer.identity else stated_world_size(rank)):
                 return size

@@ -5,7 +5,7 @@ from collections import Counter
 from typing import NamedTuple, TypeVar
 
 from supervise.model.capture import LogText
-from supervise.model.sample import Sighting
+from supervise.model.sample import StepCount
 from supervise.observe.printers import Printer
 from supervise.parse import progress
 
@@ -65,14 +65,14 @@ class OutputWatch:
         self.bytes_by_source: Counter[int | None] = Counter()
         self._user_pattern = re.compile(user_pattern) if user_pattern else None
         self._sources: dict[int | None, _Source] = {}
-        self._sightings: list[Sighting] = []
+        self._step_counts: list[StepCount] = []
 
     def step_of(self, rank: int) -> int | None:
         return self._sources[rank].step if rank in self._sources else None
 
-    def take_sightings(self) -> list[Sighting]:
-        sightings, self._sightings = self._sightings, []
-        return sightings
+    def take_step_counts(self) -> list[StepCount]:
+        step_counts, self._step_counts = self._step_counts, []
+        return step_counts
 
     def take_counts(self) -> Counter[tuple[int | None, Printer]]:
         """The lines that have counted something up without being progress, by source and printer."""
@@ -123,12 +123,12 @@ class OutputWatch:
             bar = progress.read_bar(line)
             # An unfinished line may end in the middle of a number; a bar's count is closed by what follows it.
             finished = index < len(lines) - 1
-            sightings = [bar] if bar else progress.read_counters(line) if finished else []
+            step_counts = [bar] if bar else progress.read_counters(line) if finished else []
             # Rich draws its bars on a thread of its own.
             by = Printer.MAIN_THREAD if bar or not finished else _printer_of(source, line, printer)
             advances = self.advances
-            for sighting in sightings:
-                self._count(source, sighting, line, by is Printer.MAIN_THREAD)
+            for step_count in step_counts:
+                self._count(source, step_count, line, by is Printer.MAIN_THREAD)
             if self.stalled and finished and not bar and advances == self.advances:
                 self._seek_life(rank, source, line, by)
             text = repr(bar) if bar else progress.without_clocks(line)
@@ -146,10 +146,10 @@ class OutputWatch:
                 works = printer is Printer.SIDE_THREAD and number.total
                 self._counts[rank, Printer.MAIN_THREAD if works else printer] += 1
 
-    def _count(self, source: _Source, sighting: Sighting, line: str, by_main: bool) -> None:
-        label, count = sighting.label, sighting.count
+    def _count(self, source: _Source, step_count: StepCount, line: str, by_main: bool) -> None:
+        label, count = step_count.label, step_count.count
         # Lines of another look may repeat an old count ("last saved at step 10") without the job having moved.
-        key = (label, "" if sighting.bar else _look_of(line))
+        key = (label, "" if step_count.bar else _look_of(line))
         before = source.latest.get(key, ())
         if count in before:
             return
@@ -157,14 +157,16 @@ class OutputWatch:
             self.advances += by_main
             self.training |= progress.speaks_of_training(line)
         # So may lines of one look, by turns: each rank's "alive at step N".
-        _remember(source.latest, key, (count,) if sighting.bar else (count, *before[: _COUNTS_BY_TURNS - 1]))
+        _remember(source.latest, key, (count,) if step_count.bar else (count, *before[: _COUNTS_BY_TURNS - 1]))
         _remember(source.highest, label, max(count, source.highest.get(label, 0)))
-        if by_main and len(self._sightings) < _MAX_SIGHTINGS:
-            self._sightings.append(sighting)
+        if by_main and len(self._step_counts) < _MAX_SIGHTINGS:
+            self._step_counts.append(step_count)
         if source.step_is_main and not by_main:
             return
-        counted = label == progress.STEP and not sighting.bar
-        if counted or (sighting.bar and count and progress.is_training_bar(sighting) and not source.step_is_counted):
+        counted = label == progress.STEP and not step_count.bar
+        if counted or (
+            step_count.bar and count and progress.is_training_bar(step_count) and not source.step_is_counted
+        ):
             self.step = source.step = count
             source.step_is_counted, source.step_is_main = counted, by_main
 

@@ -6,7 +6,7 @@ from supervise import log
 from supervise.errors import SuperviseError
 from supervise.model.capture import Process
 from supervise.observe.identity import describe
-from supervise.observe.process_table import Roster
+from supervise.observe.process_table import ProcessTable
 from supervise.observe.roles import is_spawned
 from supervise.probe.launchers import is_launcher
 from supervise.system.deadline import call_within
@@ -16,7 +16,7 @@ from supervise.system.tree import ProcessTree
 _RANK_VARIABLES = ("LOCAL_RANK", "RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
 
 
-def find_job(pid: int) -> Roster:
+def find_job(pid: int) -> ProcessTable:
     stat = read_stat(pid)
     if stat is None or not stat.alive:
         raise SuperviseError(f"There is no process {pid} here.", "Give the pid of a rank or launcher on this node.")
@@ -26,9 +26,9 @@ def find_job(pid: int) -> Roster:
     top = line[_top_of([_describe(stat) for stat in line])]
     tree = ProcessTree(top.pid, excluded=os.getpid())
     tree.adopt([top])
-    roster = Roster(tree)
-    roster.refresh({})
-    return roster
+    table = ProcessTable(tree)
+    table.refresh({})
+    return table
 
 
 def _describe(stat: Stat) -> Process:

@@ -10,12 +10,16 @@ _LAG = 2.0  # from a write to its batch, also by way of a filter such as tee
 
 
 class Printer(Enum):
+    """Who in a rank wrote some output."""
+
     MAIN_THREAD = "main thread"  # also where it cannot be told
     SIDE_THREAD = "side thread"
     OTHER_PROCESS = "other process"
 
 
 class Printers:
+    """Remembers each rank's byte counts between two pieces of output."""
+
     def __init__(self) -> None:
         self._seen: dict[tuple[int, bool], tuple[int, float]] = {}  # bytes written, and when they were seen to rise
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 
 from supervise import log
-from supervise.model.collectives import Records
+from supervise.model.collectives import FlightRecord
 from supervise.model.stacks import Snapshot, Thread
 
 _MAX_MESSAGE_BYTES = 256 << 20
@@ -22,12 +22,16 @@ Reply = TypeVar("Reply")
 
 
 class Identity(msgspec.Struct):
+    """What a rank says when it has joined its process group."""
+
     rank: int
     world_size: int
     nested: bool  # a rank's child, in a world of its own
 
 
-class Status(msgspec.Struct):
+class ProbeStatus(msgspec.Struct):
+    """What a probe reports each second."""
+
     counters: dict[str, int] = {}
     step: int | None = None
     updates: int = 0  # by its optimizers
@@ -41,16 +45,16 @@ class _Dumps(msgspec.Struct):
     call_timeout: float | None = None
 
 
-class Wait(NamedTuple):
+class WaitReply(NamedTuple):
     """What a rank that stands still knows of its wait."""
 
-    records: Records | None
+    records: FlightRecord | None
     call_timeout: float | None
 
 
 class _Message(msgspec.Struct):
     identity: Identity | None = None
-    status: Status | None = None
+    status: ProbeStatus | None = None
     note: dict[str, Any] | None = None
     question: dict[str, Any] | None = None
     finished: bool = False
@@ -59,10 +63,12 @@ class _Message(msgspec.Struct):
 
 
 class Peer:
+    """One probe's connection."""
+
     def __init__(self, connection: socket.socket) -> None:
         self.connection: socket.socket | None = connection
         self.identity: Identity | None = None
-        self.status = Status()
+        self.status = ProbeStatus()
         self.counted_at: dict[str, float] = {}  # when each group's counter last rose
         self.unread = bytearray()
         self.reply = b""
@@ -126,11 +132,13 @@ class Probes:
         return {pid: stacks for pid, stacks in self.request("stacks", tuple[Thread, ...], pids, within) if stacks}
 
     def records(
-        self, pids: Collection[int], within: float, thin: Callable[[Records], Records] = lambda whole: whole
-    ) -> dict[int, Records]:
+        self, pids: Collection[int], within: float, thin: Callable[[FlightRecord], FlightRecord] = lambda whole: whole
+    ) -> dict[int, FlightRecord]:
         return {pid: wait.records for pid, wait in self.waits(pids, within, thin).items() if wait.records}
 
-    def waits(self, pids: Collection[int], within: float, thin: Callable[[Records], Records]) -> dict[int, Wait]:
+    def waits(
+        self, pids: Collection[int], within: float, thin: Callable[[FlightRecord], FlightRecord]
+    ) -> dict[int, WaitReply]:
         """Each rank's thousands of entries are thinned before the next rank's are read, to keep our memory small."""
         from supervise.parse.recorder import read_records  # not needed until a stall
 
@@ -139,8 +147,8 @@ class Probes:
             records = None
             with log.suppress(ValueError):
                 entries = (entry for dump in told.dumps for entry in read_records(dump).collectives)
-                records = thin(Records(tuple(entries), told.members)) if told.dumps else None
-            found[pid] = Wait(records, told.call_timeout)
+                records = thin(FlightRecord(tuple(entries), told.members)) if told.dumps else None
+            found[pid] = WaitReply(records, told.call_timeout)
         return found
 
     def close(self) -> None:

@@ -9,14 +9,14 @@ from msgspec.structs import replace
 from supervise import log
 from supervise.model.capture import Process, Role
 from supervise.model.sample import Sample
-from supervise.observe.identity import Found, communicates, describe
-from supervise.observe.roles import Cast, assign_roles
+from supervise.observe.identity import ProcessInfo, communicates, describe
+from supervise.observe.roles import RoleAssignment, assign_roles
 from supervise.probe.launchers import program_of
 from supervise.system.deadline import Pending
 from supervise.system.procfs import Stat
 from supervise.system.tree import ProcessTree
 
-_DESCRIBE_PATIENCE = 0.5
+_DESCRIBE_TIMEOUT = 0.5
 _YOUTH = 2.5  # seconds in which a process may yet exec something of the same name
 _THOROUGH_EVERY = 60.0
 # These hand the work to a daemon or another machine.
@@ -31,27 +31,29 @@ class _Entry:
         self.threads_changed = now
         self.communicates = False
         self.worked_since = float("inf")
-        self.found = Found(Process(stat.pid, stat.started, stat.parent, stat.name))
-        self.asking: Pending[Found] | None = None
+        self.found = ProcessInfo(Process(stat.pid, stat.started, stat.parent, stat.name))
+        self.asking: Pending[ProcessInfo] | None = None
 
 
-class Roster:
+class ProcessTable:
+    """The job's processes on this node, as of the last refresh."""
+
     def __init__(self, tree: ProcessTree) -> None:
         self.tree = tree
         self.stats: dict[int, Stat] = {}
-        self.cast = Cast((), presumed=True)
+        self.roles = RoleAssignment((), presumed=True)
         self.ranks: dict[int, Process] = {}  # the live ones
         self.gone: dict[int, Process] = {}
         self.joined: set[int] = set()  # pids
         self.generation = 0
         self._entries: dict[tuple[int, int], _Entry] = {}
-        self._found: list[Found] = []
+        self._found: list[ProcessInfo] = []
         self._settled: dict[int, Process] = {}
         self._thorough_at = 0.0
 
     @property
     def processes(self) -> tuple[Process, ...]:
-        return self.cast.processes
+        return self.roles.processes
 
     def is_python(self, process: Process) -> bool:
         entry = self._entries.get((process.pid, process.started))
@@ -72,7 +74,7 @@ class Roster:
         ]
         if found != self._found:
             self._found = found
-            self._recast()
+            self._assign_roles()
 
     def _describe(self, now: float) -> None:
         known = self._entries
@@ -84,7 +86,7 @@ class Roster:
             if entry.asking is None and (now - entry.first_seen < _YOUTH or stat.name != entry.name):
                 entry.name, entry.asking = stat.name, Pending(functools.partial(describe, stat))
                 with log.suppress(TimeoutError):
-                    entry.asking.result(now + _DESCRIBE_PATIENCE - time.monotonic())
+                    entry.asking.result(now + _DESCRIBE_TIMEOUT - time.monotonic())
             if entry.asking and entry.asking.done:
                 found, entry.asking = entry.asking.result(0), None
                 if found.process.command:  # an exiting process has none, and keeps the one it had
@@ -99,10 +101,10 @@ class Roster:
             if entry.found.python and not entry.communicates and now - entry.threads_changed < _YOUTH:
                 entry.communicates = communicates(stat)
 
-    def _recast(self) -> None:
+    def _assign_roles(self) -> None:
         ended = {n: rank for n, rank in self.ranks.items() if (rank.pid, rank.started) not in self._entries}
         self.gone |= ended
-        if ended and not self.cast.presumed:
+        if ended and not self.roles.presumed:
             # What surrounded a rank must not be taken for its successor.
             self._settled |= {
                 process.pid: process
@@ -111,7 +113,7 @@ class Roster:
                 or (process.role is Role.WORKER and process.rank in ended)
             }
         self._settled = {pid: p for pid, p in self._settled.items() if (pid, p.started) in self._entries}
-        self.cast = assign_roles(self._found, self._settled)
+        self.roles = assign_roles(self._found, self._settled)
         self.ranks = {p.rank: p for p in self.processes if p.role is Role.RANK and p.rank is not None}
         self.joined = {one.process.pid for one in self._found if one.joined_as is not None or one.communicates}
         if self.gone.keys() & self.ranks.keys():
@@ -119,10 +121,10 @@ class Roster:
             self.gone = {}
 
 
-def out_of_reach(roster: Roster, sample: Sample, one_of_several: bool) -> str | None:
+def out_of_reach(table: ProcessTable, sample: Sample, one_of_several: bool) -> str | None:
     """What is out of reach, and how to mend that."""
-    if roster.cast.presumed and not any(map(roster.is_python, roster.ranks.values())):
-        programs = (program_of(process.command) for process in roster.processes)
+    if table.roles.presumed and not any(map(table.is_python, table.ranks.values())):
+        programs = (program_of(process.command) for process in table.processes)
         if client := next((program for program in programs if program in _REMOTE_CLIENTS), None):
             return f"{client} runs the job elsewhere; put supervise after it, in front of the launcher"
     # Until they have met, the missing ranks may simply never have started.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from supervise.model.capture import Process, Role
-from supervise.observe.identity import Found
+from supervise.observe.identity import ProcessInfo
 from supervise.probe.launchers import is_launcher, program_of
 
 _TRACKERS = r"wandb(-core|-service.*|_internal|\..*)?|tensorboard(\..*)?|mlflow(\..*)?"
@@ -16,7 +16,9 @@ _TELEMETRY = re.compile(rf"(?!.*\.py$)({_TRACKERS}|{_MONITORS})")
 _WORLD_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 
 
-class Cast(NamedTuple):
+class RoleAssignment(NamedTuple):
+    """The processes with their roles, and how sure those are."""
+
     processes: tuple[Process, ...]
     presumed: bool = False  # nothing says "rank": the job is taken for a single process
     guessed: bool = False  # the numbers come from the order of starting
@@ -30,14 +32,14 @@ class Cast(NamedTuple):
         return [guessed] * self.guessed + [ambiguous] * self.ambiguous
 
 
-def assign_roles(found: Sequence[Found], settled: Mapping[int, Process]) -> Cast:
+def assign_roles(found: Sequence[ProcessInfo], settled: Mapping[int, Process]) -> RoleAssignment:
     """`found` is oldest first. Those in `settled` outlived their rank, and keep their role unless they join a group."""
     family = _Family(found)
     open_to_roles = [one for one in found if one.process.pid not in settled or one.joined_as is not None]
     candidates = [one for one in open_to_roles if one.joined_as is not None or _may_train(one, family)]
     numbers, guessed = _numbers(candidates)
 
-    ranks: dict[int, Found] = {}
+    ranks: dict[int, ProcessInfo] = {}
     ambiguous = False
     for one in sorted(candidates, key=lambda one: (one.joined_as is None, not one.communicates)):
         if (number := numbers.get(one.process.pid)) is None:
@@ -53,10 +55,10 @@ def assign_roles(found: Sequence[Found], settled: Mapping[int, Process]) -> Cast
         ranks[0] = single[0]
     holders = {rank.process.pid: number for number, rank in ranks.items()}
     processes = tuple(
-        settled[pid] if (pid := one.process.pid) in settled and pid not in holders else _cast(one, holders, family)
+        settled[pid] if (pid := one.process.pid) in settled and pid not in holders else _roles(one, holders, family)
         for one in found
     )
-    return Cast(processes, presumed, guessed, ambiguous)
+    return RoleAssignment(processes, presumed, guessed, ambiguous)
 
 
 def stated_world_size(process: Process) -> int | None:
@@ -74,11 +76,11 @@ def is_spawned(process: Process) -> bool:
 
 
 class _Family:
-    def __init__(self, found: Sequence[Found]) -> None:
+    def __init__(self, found: Sequence[ProcessInfo]) -> None:
         self.members = {one.process.pid: one for one in found}
         self.above_launchers = {pid for one in found if is_launcher(one.process.command) for pid in self.above(one)}
 
-    def above(self, one: Found) -> Iterator[int]:
+    def above(self, one: ProcessInfo) -> Iterator[int]:
         """Nearest first."""
         pid = one.process.parent
         for _ in self.members:
@@ -87,7 +89,7 @@ class _Family:
             yield pid
             pid = self.members[pid].process.parent
 
-    def related(self, one: Found, other: Found) -> bool:
+    def related(self, one: ProcessInfo, other: ProcessInfo) -> bool:
         return one.process.pid in self.above(other) or other.process.pid in self.above(one)
 
 
@@ -97,20 +99,20 @@ def _is_telemetry(process: Process) -> bool:
     return inside_wandb or bool(_TELEMETRY.fullmatch(program) or _TELEMETRY.fullmatch(process.name))
 
 
-def _may_train(one: Found, family: _Family) -> bool:
+def _may_train(one: ProcessInfo, family: _Family) -> bool:
     process = one.process
     helps_python = process.name == "pt_data_worker" or any("resource_tracker" in word for word in process.command[:5])
     launches = is_launcher(process.command) or process.pid in family.above_launchers
     return one.python and not (helps_python or launches or _is_telemetry(process))
 
 
-def _likeliest_first(candidates: Sequence[Found], family: _Family) -> list[Found]:
+def _likeliest_first(candidates: Sequence[ProcessInfo], family: _Family) -> list[ProcessInfo]:
     """A wrapper may start a monitor before the training script."""
     pids = {one.process.pid for one in candidates}
     return sorted((one for one in candidates if pids.isdisjoint(family.above(one))), key=lambda one: one.worked_since)
 
 
-def _plain_programs(open_to_roles: Sequence[Found], found: Sequence[Found]) -> list[Found]:
+def _plain_programs(open_to_roles: Sequence[ProcessInfo], found: Sequence[ProcessInfo]) -> list[ProcessInfo]:
     if any(is_launcher(one.process.command) for one in found):
         return []
     return [one for one in open_to_roles if not _is_telemetry(one.process)]
@@ -131,12 +133,12 @@ def _local_rank(environment: Mapping[str, str]) -> int | None:
     return _first_number(environment, ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID"))
 
 
-def _claim(one: Found) -> tuple[int | None, int | None]:
+def _claim(one: ProcessInfo) -> tuple[int | None, int | None]:
     """A wrapper, its rank and the rank's workers all show the same one."""
     return _stated_rank(one.process.environment), _local_rank(one.process.environment)
 
 
-def _numbers(candidates: Sequence[Found]) -> tuple[dict[int, int], bool]:
+def _numbers(candidates: Sequence[ProcessInfo]) -> tuple[dict[int, int], bool]:
     """The rank that each would be, by pid; and whether any is a guess."""
     numbers: dict[int, int] = {}
     # Lightning's first process is local rank 0 and says nothing; the others have only LOCAL_RANK.
@@ -157,7 +159,7 @@ def _numbers(candidates: Sequence[Found]) -> tuple[dict[int, int], bool]:
     return numbers | {pid: number for number, pid in enumerate(unnamed)}, len(unnamed) > 1
 
 
-def _cast(one: Found, holders: Mapping[int, int], family: _Family) -> Process:
+def _roles(one: ProcessInfo, holders: Mapping[int, int], family: _Family) -> Process:
     process = one.process
     if process.pid in holders:
         return replace(process, role=Role.RANK, rank=holders[process.pid], local_rank=_local_rank(process.environment))

@@ -16,6 +16,8 @@ _BYTES_OFFSET = 120  # of bytes_acked and bytes_received, in tcp_info
 
 
 class SocketMeter:
+    """Follows the byte counts of each process's TCP sockets."""
+
     def __init__(self) -> None:
         self._totals: dict[int, int] | None = None
 

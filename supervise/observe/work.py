@@ -25,6 +25,8 @@ class _Totals(NamedTuple):
 
 
 class Effort(NamedTuple):
+    """A process's own work, and that of the children that it has reaped."""
+
     own: Work
     reaped: Work  # children too short-lived to be seen
 
@@ -45,6 +47,8 @@ def _highest(readings: list[float | None]) -> float | None:
 
 
 class WorkMeter:
+    """Turns each process's totals into rates."""
+
     def __init__(self, now: float) -> None:
         self._time = now
         self._totals: dict[tuple[int, int], _Totals] = {}

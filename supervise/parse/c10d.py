@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from supervise.model.evidence import Issued, Kind, Observation, Speaker
+from supervise.model.evidence import Issued, Kind, Observation, ProcessRef
 from supervise.parse.lines import NUMBER, Line, Message, means, numbers
 from supervise.parse.operations import EQUAL_SIZES, operation_name
 
@@ -18,14 +18,14 @@ def _store(keyword: str, pattern: str = "", after_steps: Kind = Kind.RENDEZVOUS)
 
     def build(found: re.Match[str], line: Line) -> Iterator[Observation]:
         if not _WARNING.search(line.whole, 0, found.start()):
-            yield line.clue(after_steps if line.after_steps else Kind.RENDEZVOUS, detail=line.whole[found.start() :])
+            yield line.event(after_steps if line.after_steps else Kind.RENDEZVOUS, detail=line.whole[found.start() :])
 
     return Message(keyword, pattern or re.escape(keyword), build)
 
 
 def _store_wait(found: re.Match[str], line: Line) -> Iterator[Observation]:
     if "ncclUniqueId" not in line.whole and not _WARNING.search(line.whole, 0, found.start()):
-        yield line.clue(Kind.RENDEZVOUS, detail=line.whole[found.start() :])
+        yield line.event(Kind.RENDEZVOUS, detail=line.whole[found.start() :])
 
 
 def _peer_lost(found: re.Match[str], line: Line) -> Iterator[Observation]:
@@ -34,19 +34,19 @@ def _peer_lost(found: re.Match[str], line: Line) -> Iterator[Observation]:
         r"gloo|pair\.cc|c10d|TCPStore|Dist\w+Error|RuntimeError: (?:Conn|Broken|[Ff]ailed to)|NCCL WARN", line.whole
     )
     if "should dump" in line.whole or (ours and re.search(r"\[W(?:\d{3,4})? ", line.whole)):
-        yield line.clue(Kind.STORE_GONE, detail=line.whole[found.start() :])
+        yield line.event(Kind.STORE_GONE, detail=line.whole[found.start() :])
     elif ours and "ncclUniqueId" not in line.whole:
-        yield line.clue(Kind.PEER_LOST, detail=line.whole[found.start() :])
+        yield line.event(Kind.PEER_LOST, detail=line.whole[found.start() :])
 
 
 def _barrier(found: re.Match[str], line: Line) -> Iterator[Observation]:
     reporter = re.search(rf"\[Rank {NUMBER}\]", line.whole)
     who = replace(line.who, group_rank=int(reporter[1])) if reporter else line.who
-    yield line.clue(Kind.NAMES_ABSENT, who, ranks=tuple(numbers(found[1])), detail="in a monitored barrier")
+    yield line.event(Kind.NAMES_ABSENT, who, ranks=tuple(numbers(found[1])), detail="in a monitored barrier")
 
 
 def _fingerprints(found: re.Match[str], line: Line) -> Iterator[Observation]:
-    yield line.clue(Kind.MISMATCH, detail=line.whole[found.start() :])
+    yield line.event(Kind.MISMATCH, detail=line.whole[found.start() :])
     parts = _FINGERPRINT.split(line.whole)
     tags = [int(tag) for tag in parts[1::2]]
     if len(tags) < 2:
@@ -57,7 +57,7 @@ def _fingerprints(found: re.Match[str], line: Line) -> Iterator[Observation]:
         operation = operation_name(spelled[1]) if spelled else ""
         if operation and (shape or "TensorShape" not in text):
             yield Issued(
-                replace(line.who, group_rank=tag) if tag == tags[0] else Speaker(group_rank=tag),
+                replace(line.who, group_rank=tag) if tag == tags[0] else ProcessRef(group_rank=tag),
                 line.cite(),
                 operation,
                 int(sequence[1]) if sequence else None,
@@ -68,11 +68,11 @@ def _fingerprints(found: re.Match[str], line: Line) -> Iterator[Observation]:
 
 def _unused_parameters(found: re.Match[str], line: Line) -> Iterator[Observation]:
     detail = f"RuntimeError: Expected to have finished reduction in the prior iteration. {line.whole[found.start() :]}"
-    yield line.clue(Kind.EXCEPTION, replace(line.who, group_rank=int(found[1])), detail=detail)
+    yield line.event(Kind.EXCEPTION, replace(line.who, group_rank=int(found[1])), detail=detail)
 
 
 def _world(found: re.Match[str], line: Line) -> Iterator[Observation]:
-    yield line.clue(Kind.WORLD_SIZE, number=int(found[1]))
+    yield line.event(Kind.WORLD_SIZE, number=int(found[1]))
 
 
 MESSAGES = (

@@ -2,16 +2,18 @@
 
 from dataclasses import dataclass, field
 
-from supervise.model.evidence import Speaker, Stacks
+from supervise.model.evidence import ProcessRef, Stacks
 from supervise.model.stacks import Frame, Thread
 from supervise.model.verdict import Citation
 
 DEEPEST = 1000
-MOST_THREADS = 2000
+MAX_THREADS = 2000
 
 
 @dataclass(slots=True)
 class ThreadDump:
+    """A thread whose frames are still being read."""
+
     name: str = ""
     id: int = 0
     active: bool | None = None
@@ -26,7 +28,9 @@ class ThreadDump:
 
 @dataclass(slots=True)
 class ProcessDump:
-    who: Speaker
+    """A process whose threads are still being read."""
+
+    who: ProcessRef
     cite: Citation
     threads: list[ThreadDump] = field(default_factory=list)
     unreadable: bool = False
@@ -36,7 +40,7 @@ class ProcessDump:
     def begin(self, thread: ThreadDump) -> ThreadDump:
         if self.threads and not self.threads[-1].frames and self.threads[-1].name != "MainThread":
             self.threads.pop()
-        if len(self.threads) < MOST_THREADS:
+        if len(self.threads) < MAX_THREADS:
             self.threads.append(thread)
         return thread
 

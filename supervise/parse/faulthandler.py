@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
-from supervise.model.evidence import Speaker, Stacks
+from supervise.model.evidence import ProcessRef, Stacks
 from supervise.model.stacks import Frame
 from supervise.parse.dumps import ProcessDump, ThreadDump
 from supervise.parse.lines import NUMBER, Line
@@ -13,7 +13,7 @@ from supervise.parse.lines import NUMBER, Line
 KEYWORDS = ("(most recent call first):",)
 _THREAD = re.compile(r"(?:(Current thread|Thread) 0x[0-9a-f]{1,16}(?: \[.{0,40}\])?|Stack) \(most recent call first\)")
 _FRAME = re.compile(rf'File "([^"]{{1,500}})", line {NUMBER} in ?([\w.<>]{{0,200}})')  # no comma, unlike a traceback
-_MOST_DUMPS = 40_000
+_MAX_DUMPS = 40_000
 
 
 @lru_cache(4096)
@@ -37,8 +37,10 @@ class _Dump:
 
 
 class Faulthandler:
+    """Reads faulthandler's dumps, line by line."""
+
     def __init__(self) -> None:
-        self._open: dict[Speaker, _Dump] = {}
+        self._open: dict[ProcessRef, _Dump] = {}
         self._dumps: list[_Dump] = []
         self._spelling: dict[Frame, str] = {}
 
@@ -55,7 +57,7 @@ class Faulthandler:
         if dump and dump.process.threads and text.startswith("File") and (parsed := _read_frame(text)):
             frame, spelling = parsed
             dump.process.threads[-1].add(frame, line.number)
-            if len(self._spelling) < _MOST_DUMPS:
+            if len(self._spelling) < _MAX_DUMPS:
                 self._spelling[frame] = spelling
             return len(text) - len(spelling) < 20
         return False
@@ -63,12 +65,12 @@ class Faulthandler:
     def _begin(self, line: Line, steps: int, fatal: bool) -> _Dump:
         dump = self._open[line.who] = _Dump(ProcessDump(line.who, line.cite()), fatal, steps)
         self._dumps.append(dump)
-        if len(self._dumps) > 2 * _MOST_DUMPS:
-            del self._dumps[:_MOST_DUMPS]
+        if len(self._dumps) > 2 * _MAX_DUMPS:
+            del self._dumps[:_MAX_DUMPS]
         return dump
 
-    def fatal_frames(self) -> dict[tuple[Speaker, int], tuple[Frame, ...]]:
-        """Where each dying process stood, by its speaker and the line of its `Fatal Python error`."""
+    def fatal_frames(self) -> dict[tuple[ProcessRef, int], tuple[Frame, ...]]:
+        """Where each dying process stood, by its process and the line of its `Fatal Python error`."""
         fatal = [dump for dump in self._dumps if dump.fatal and dump.process.threads]
         return {
             (dump.process.who, dump.process.cite.line): tuple((dump.current or dump.process.threads[-1]).frames)

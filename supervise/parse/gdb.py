@@ -20,6 +20,8 @@ _PLACE = re.compile(r"(?:^\*?|\) +\*?)(?:from (\S{1,500}\.so[\d.]{0,20})|at (\S{
 
 
 class Gdb:
+    """Reads gdb's backtraces, line by line."""
+
     def __init__(self, emit: Callable[[Stacks], None]) -> None:
         self._emit = emit
         self._process: ProcessDump | None = None

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from supervise.model.evidence import Clue, Kind, Observation, Speaker
+from supervise.model.evidence import Kind, LogEvent, Observation, ProcessRef
 from supervise.parse.lines import NUMBER, Line, Message, means, numbers
 from supervise.parse.resources import is_shells_word, signal_number
 
@@ -18,26 +18,26 @@ _ENTRY_FIELD = re.compile(
 )
 
 
-def _about(line: Line, **fields: int | str | None) -> Speaker:
+def _about(line: Line, **fields: int | str | None) -> ProcessRef:
     """A launcher's line is about a process on its own node."""
-    return replace(Speaker(task=line.who.task, host=line.who.host), **fields)
+    return replace(ProcessRef(task=line.who.task, host=line.who.host), **fields)
 
 
 def _failed(found: re.Match[str], line: Line) -> Iterator[Observation]:
     who = _about(line, local_rank=int(found[2]), pid=int(found[3]) if found[3] else None)
-    yield line.clue(Kind.EXIT, who, number=int(found[1]))
-    yield line.clue(Kind.LAUNCHER)
+    yield line.event(Kind.EXIT, who, number=int(found[1]))
+    yield line.event(Kind.LAUNCHER)
 
 
 def _closed(found: re.Match[str], line: Line) -> Iterator[Observation]:
-    yield line.clue(Kind.CLOSED, _about(line, pid=int(found[1])))
-    yield line.clue(Kind.LAUNCHER)
+    yield line.event(Kind.CLOSED, _about(line, pid=int(found[1])))
+    yield line.event(Kind.LAUNCHER)
 
 
 def _signalled(found: re.Match[str], line: Line) -> Iterator[Observation]:
     number = signal_number(found[1])
     name = signal.Signals(number).name if 0 < number < 32 else "a signal"
-    yield line.clue(Kind.STOPPED, number=number, detail=f"the launcher got {name}")
+    yield line.event(Kind.STOPPED, number=number, detail=f"the launcher got {name}")
 
 
 def _exit(pattern: str, keyword: str, field: str, signalled: bool = False) -> Message:
@@ -48,7 +48,7 @@ def _exit(pattern: str, keyword: str, field: str, signalled: bool = False) -> Me
         who = _about(line, **{field: int(named["who"])}) if named.get("who") else _about(line)
         who = replace(who, pid=int(named["pid"]) if named.get("pid") else who.pid, host=named.get("host") or who.host)
         code = -signal_number(named["code"]) if signalled else int(named.get("code") or 0)
-        yield line.clue(Kind.EXIT, who, number=code, detail="ssh" if "ssh" in keyword else "")
+        yield line.event(Kind.EXIT, who, number=code, detail="ssh" if "ssh" in keyword else "")
         if field == "local_rank":
             yield _spawn_is_local(line)
 
@@ -57,25 +57,25 @@ def _exit(pattern: str, keyword: str, field: str, signalled: bool = False) -> Me
     return Message(keyword, pattern.format(code=code, **parts), build, repeats=True)
 
 
-def _spawn_is_local(line: Line) -> Clue:
+def _spawn_is_local(line: Line) -> LogEvent:
     """mp.spawn numbers the processes of one machine, which is nearly always the whole job."""
-    return line.clue(Kind.NODES, number=1, detail="assumed")
+    return line.event(Kind.NODES, number=1, detail="assumed")
 
 
 def _killed(_: re.Match[str], line: Line) -> Iterator[Observation]:
     if is_shells_word("Killed", line):
-        yield line.clue(Kind.EXIT, _about(line), number=-signal.SIGKILL, detail="job")
+        yield line.event(Kind.EXIT, _about(line), number=-signal.SIGKILL, detail="job")
 
 
 def _spawned(found: re.Match[str], line: Line) -> Iterator[Observation]:
-    yield line.clue(Kind.IDENTITY, _about(line, pid=int(found[1]), local_rank=int(found[2])))
+    yield line.event(Kind.IDENTITY, _about(line, pid=int(found[1]), local_rank=int(found[2])))
 
 
 def _rank_mapping(found: re.Match[str], line: Line) -> Iterator[Observation]:
     hosts = re.findall(r"'([\w.-]{1,80})': \[([\d, ]{1,400})\]", line.whole[found.end() :])
-    yield line.clue(Kind.NODES, number=len(hosts))
+    yield line.event(Kind.NODES, number=len(hosts))
     yield from (
-        line.clue(Kind.IDENTITY, Speaker(rank, host=host)) for host, ranks in hosts for rank in numbers(ranks, 64)
+        line.event(Kind.IDENTITY, ProcessRef(rank, host=host)) for host, ranks in hosts for rank in numbers(ranks, 64)
     )
 
 
@@ -122,11 +122,11 @@ class Summaries:
     """What takes several lines: torchrun's table, Open MPI's last words and mp.spawn's report."""
 
     def __init__(self) -> None:
-        self._entries: dict[tuple[int | None, str], Speaker] = {}  # by launcher
-        self._quoted: dict[tuple[int | None, str], Speaker] = {}
+        self._entries: dict[tuple[int | None, str], ProcessRef] = {}  # by launcher
+        self._quoted: dict[tuple[int | None, str], ProcessRef] = {}
         self._first_exit: int | None = None
 
-    def speaker(self, line: Line) -> Speaker:
+    def ref(self, line: Line) -> ProcessRef:
         """A traceback that a launcher quotes is that of the process it has just named."""
         quoted = self._quoted.get((line.who.task, line.who.host)) if self._quoted else None
         return quoted if quoted and line.who.rank is None else line.who
@@ -147,8 +147,8 @@ class Summaries:
             elif entry.rank is not None:
                 entry = replace(self._entries.pop(launcher), pid=int(field["pid"]))
                 self._quoted[launcher] = replace(entry, host=line.who.host)
-                yield line.clue(Kind.EXIT, entry, number=int(field["code"]), detail="table")
-                yield line.clue(Kind.LAUNCHER)
+                yield line.event(Kind.EXIT, entry, number=int(field["code"]), detail="table")
+                yield line.event(Kind.LAUNCHER)
         if re.search(r"traceback *: (?:Signal|To enable)|={20}", text):
             self.end_quote(line)
         if found := re.search(rf"Process {NUMBER} terminated with the following error", text):
@@ -157,7 +157,7 @@ class Summaries:
         if found := re.search(rf"Process name: \[\[\d+,\d+\],{NUMBER}\]", text):
             self._first_exit = int(found[1])
         if self._first_exit is not None and (found := re.search(rf"Exit code: +{_CODE}", text)):
-            yield line.clue(Kind.EXIT, Speaker(self._first_exit), number=shell_code(int(found[1])))
+            yield line.event(Kind.EXIT, ProcessRef(self._first_exit), number=shell_code(int(found[1])))
             self._first_exit = None
 
 

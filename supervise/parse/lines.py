@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import islice
 from typing import Any
 
-from supervise.model.evidence import Clue, Kind, Observation, Speaker
+from supervise.model.evidence import Kind, LogEvent, Observation, ProcessRef
 from supervise.model.verdict import Citation
 
 NUMBER = r"(\d{1,9})"
@@ -16,11 +16,13 @@ _LONGEST_CITATION = 400
 
 @dataclass(slots=True)
 class Line:
+    """One line, with its prefixes read and taken off."""
+
     source: str
     number: int
     whole: str  # with its prefixes
     text: str  # without them
-    who: Speaker
+    who: ProcessRef
     from_excepthook: bool = False  # it has torch's `[rank3]: ` prefix, which only an uncaught exception gets
     after_steps: bool = False  # the job had been training
     glued: bool = False  # to the text before it, which may have spoiled its first word
@@ -28,8 +30,8 @@ class Line:
     def cite(self) -> Citation:
         return Citation(self.source, self.number, self.whole.strip()[:_LONGEST_CITATION])
 
-    def clue(self, kind: Kind, who: Speaker | None = None, **fields: Any) -> Clue:
-        return Clue(kind, who or self.who, self.cite(), after_steps=self.after_steps, **fields)
+    def event(self, kind: Kind, who: ProcessRef | None = None, **fields: Any) -> LogEvent:
+        return LogEvent(kind, who or self.who, self.cite(), after_steps=self.after_steps, **fields)
 
 
 Build = Callable[[re.Match[str], Line], Iterable[Observation]]
@@ -51,10 +53,10 @@ class Message:
 
 
 def means(kind: Kind, keyword: str, pattern: str = "") -> Message:
-    """A message that is a clue of one kind. Its detail is the text from the match on."""
+    """A message that is a event of one kind. Its detail is the text from the match on."""
 
     def build(found: re.Match[str], line: Line) -> Iterable[Observation]:
-        yield line.clue(kind, detail=line.whole[found.start() : found.start() + 2000].strip())
+        yield line.event(kind, detail=line.whole[found.start() : found.start() + 2000].strip())
 
     return Message(keyword, pattern or re.escape(keyword), build)
 

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from msgspec.structs import replace
 
-from supervise.model.evidence import Clue, Counters, Issued, Kind, Observation, Speaker
+from supervise.model.evidence import Counters, Issued, Kind, LogEvent, Observation, ProcessRef
 from supervise.model.record import Record
 from supervise.model.verdict import Citation
 from supervise.parse import (
@@ -25,10 +25,10 @@ from supervise.parse import (
 )
 from supervise.parse.decoding import NotText, blocks
 from supervise.parse.lines import Line, Message
-from supervise.parse.prefilter import Sieve
+from supervise.parse.prefilter import LogPrefilter
 from supervise.parse.prefixes import NOBODY
 from supervise.parse.repair import pieces, repaired_lines
-from supervise.parse.timeline import MOST_OF_A_KIND, Timeline
+from supervise.parse.timeline import MAX_OF_A_KIND, Timeline
 
 MESSAGES = tuple(
     message
@@ -49,16 +49,18 @@ _AFTERMATH = re.compile(r"^frame #\d|^what\(\)|detected by watchdog at|Some NCCL
 
 
 class Reading(Record, frozen=True):
+    """All that one log has shown."""
+
     observations: Sequence[Observation]
     last_line: Citation | None = None  # None if it held no text
     missing: tuple[str, ...] = ()
 
 
-def read_text(text: str, source: str, owner: Speaker = NOBODY) -> Reading:
+def read_text(text: str, source: str, owner: ProcessRef = NOBODY) -> Reading:
     return read_log([text.encode(errors="replace")], source, owner)
 
 
-def read_log(chunks: Iterable[bytes], source: str, owner: Speaker = NOBODY) -> Reading:
+def read_log(chunks: Iterable[bytes], source: str, owner: ProcessRef = NOBODY) -> Reading:
     """`owner` is what is known of whoever wrote all of it."""
     reader = _Reader(source, owner)
     notes: list[str] = []
@@ -69,17 +71,17 @@ def read_log(chunks: Iterable[bytes], source: str, owner: Speaker = NOBODY) -> R
         except NotText as reason:
             notes.append(f"{source} was not read to its end: {reason}")
 
-    for passage in Sieve(_KEYWORDS, _DUMP_KEYWORDS).passages(readable()):
-        reader.timeline.skip(passage.skipped)
-        reader.read(repaired_lines(passage.number, passage.data))
+    for excerpt in LogPrefilter(_KEYWORDS, _DUMP_KEYWORDS).excerpts(readable()):
+        reader.timeline.skip(excerpt.skipped)
+        reader.read(repaired_lines(excerpt.number, excerpt.data))
     observations = reader.finish()
     if reader.timeline.overflowed:
-        notes.append(f"{source} has over {MOST_OF_A_KIND} dumps or collectives: those in the middle were left out")
+        notes.append(f"{source} has over {MAX_OF_A_KIND} dumps or collectives: those in the middle were left out")
     return Reading(observations, reader.last.cite() if reader.last else None, tuple(notes))
 
 
 class _Reader:
-    def __init__(self, source: str, owner: Speaker) -> None:
+    def __init__(self, source: str, owner: ProcessRef) -> None:
         self._source, self._owner = source, owner
         self.timeline = Timeline()
         self.last: Line | None = None
@@ -104,7 +106,7 @@ class _Reader:
                     self._read_line(line)
                     self.last = line
 
-    def _with_owner(self, who: Speaker) -> Speaker:
+    def _with_owner(self, who: ProcessRef) -> ProcessRef:
         owner = self._owner
         if owner is NOBODY:
             return who
@@ -121,26 +123,26 @@ class _Reader:
             or self._gdb.read(line)
         ):
             return
-        line.who = nccl_debug.speaker(line) if "NCCL" in line.text else self._summaries.speaker(line)
+        line.who = nccl_debug.ref(line) if "NCCL" in line.text else self._summaries.ref(line)
         if "opCount" in line.text:
             self._calls.read(line)
         seen = list(_read_messages(line))
-        clues = [clue for clue in seen if isinstance(clue, Clue)]
-        if (ended := self._tracebacks.read(line, clues)) is not None:
-            seen = [*ended, *(other for other in seen if not isinstance(other, Clue))]
+        events = [event for event in seen if isinstance(event, LogEvent)]
+        if (ended := self._tracebacks.read(line, events)) is not None:
+            seen = [*ended, *(other for other in seen if not isinstance(other, LogEvent))]
             self.timeline.withdraw(self._tracebacks.withdrawn)
             self._tracebacks.withdrawn.clear()
         seen += self._summaries.read(line)
-        seen += self._clipping(line, any(clue.kind is Kind.TIMEOUT for clue in clues))
+        seen += self._clipping(line, any(event.kind is Kind.TIMEOUT for event in events))
         for observation in seen:
             self.timeline.add(observation, line.whole)
             if isinstance(observation, Issued):
                 self._collective_stacks.note(observation)
-        routine = all(clue.kind in (Kind.WORLD_SIZE, Kind.IDENTITY) for clue in clues)
+        routine = all(event.kind in (Kind.WORLD_SIZE, Kind.IDENTITY) for event in events)
         if ended is None and routine and not any(isinstance(observation, Counters) for observation in seen):
             self.timeline.pass_line(line.whole)
 
-    def _clipping(self, line: Line, timeout: bool) -> list[Clue]:
+    def _clipping(self, line: Line, timeout: bool) -> list[LogEvent]:
         """A paste that starts inside a timeout's lines, or has "..." among them, may have lost other ranks' lines."""
         self._lines_since_timeout = 0 if timeout else self._lines_since_timeout + 1
         elided = len(line.text) < 100 and bool(_ELISION.fullmatch(line.text))
@@ -149,7 +151,7 @@ class _Reader:
         torn = timeout and self.last is None and not re.search(r"\[[EF](?:\d{3,4})? |Error: |what\(\)", line.whole)
         torn = torn or (self.last is None and bool(_AFTERMATH.search(line.text)))
         beside = (timeout or elided) and self._lines_since_timeout + self._lines_since_elision <= 2
-        return [line.clue(Kind.CLIPPED)] if torn or beside else []
+        return [line.event(Kind.CLIPPED)] if torn or beside else []
 
     def finish(self) -> list[Observation]:
         self._pyspy.finish()
@@ -160,7 +162,7 @@ class _Reader:
             and re.search(r"Watchdog c|WorkNCCL\(", last.text)
             and not re.search("timing out|blocking w", last.text)
         ):
-            self.timeline.add(last.clue(Kind.CLIPPED))
+            self.timeline.add(last.event(Kind.CLIPPED))
         for stacks in self._faulthandler.finish(self.timeline.steps):
             self.timeline.add(stacks)
         for issued in self._collective_stacks.finish():
@@ -168,13 +170,13 @@ class _Reader:
         frames = self._faulthandler.fatal_frames()
         observations = [
             replace(seen, frames=frames.get((seen.who, seen.cite.line), seen.frames))
-            if frames and isinstance(seen, Clue) and seen.kind is Kind.FATAL_SIGNAL
+            if frames and isinstance(seen, LogEvent) and seen.kind is Kind.FATAL_SIGNAL
             else seen
             for seen in self.timeline.finish()
         ]
-        clues = [seen for seen in observations if isinstance(seen, Clue)]
+        events = [seen for seen in observations if isinstance(seen, LogEvent)]
         # The watchdog's own lines say better who is behind.
-        hung = any(clue.silence for clue in clues) and not any(clue.kind is Kind.TIMEOUT for clue in clues)
+        hung = any(event.silence for event in events) and not any(event.kind is Kind.TIMEOUT for event in events)
         return [*observations, *(self._calls.disagreement() or (self._calls.lag() if hung else ()))]
 
 
@@ -190,7 +192,7 @@ def _read_messages(line: Line) -> Iterator[Observation]:
     for message in _candidates(whole.encode().translate(None, b"0123456789")):
         for found in message.regex.finditer(whole):
             for seen in message.build(found, line):
-                key = (seen.kind, seen.who.pid, seen.who.task, seen.who.rank) if isinstance(seen, Clue) else None
+                key = (seen.kind, seen.who.pid, seen.who.task, seen.who.rank) if isinstance(seen, LogEvent) else None
                 if key is None or key not in kinds:
                     kinds.add(key)
                     yield seen

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from supervise.model.evidence import Counters, Issued, Kind, Observation, Speaker
+from supervise.model.evidence import Counters, Issued, Kind, Observation, ProcessRef
 from supervise.parse.lines import NUMBER, Line, Message, means
 from supervise.parse.operations import EQUAL_SIZES, operation_name
 
@@ -17,10 +17,10 @@ _COLLECTIVE = re.compile(
 )
 _NAMELESS_GROUP = "nccl:"  # each process's only communicator
 _CALLS_KEPT = 32  # of each process
-_MOST_PROCESSES = 4096
+_MAX_PROCESSES = 4096
 
 
-def speaker(line: Line) -> Speaker:
+def ref(line: Line) -> ProcessRef:
     header = _HEADER.search(line.whole, 0, 300)
     if not header:
         return line.who
@@ -30,13 +30,13 @@ def speaker(line: Line) -> Speaker:
 def _identity(found: re.Match[str], line: Line) -> Iterator[Observation]:
     rank, size = int(found[1]), int(found[2])
     if rank < size:
-        yield line.clue(Kind.IDENTITY, replace(line.who, group_rank=rank), number=size)
+        yield line.event(Kind.IDENTITY, replace(line.who, group_rank=rank), number=size)
 
 
 def _error(found: re.Match[str], line: Line) -> Iterator[Observation]:
     text = line.whole[found.start() :]
     remote = re.search("remote process exited|ncclRemoteError", text)
-    yield line.clue(Kind.PEER_LOST if remote else Kind.NCCL_ERROR, detail=text)
+    yield line.event(Kind.PEER_LOST if remote else Kind.NCCL_ERROR, detail=text)
 
 
 def _transport(keyword: str, pattern: str = "") -> Message:
@@ -44,7 +44,7 @@ def _transport(keyword: str, pattern: str = "") -> Message:
 
     def build(found: re.Match[str], line: Line) -> Iterator[Observation]:
         if "NCCL INFO" not in line.whole and "retrying" not in line.whole:
-            yield line.clue(Kind.TRANSPORT, detail=line.whole[found.start() :])
+            yield line.event(Kind.TRANSPORT, detail=line.whole[found.start() :])
 
     return Message(keyword, pattern or re.escape(keyword), build)
 
@@ -79,8 +79,8 @@ class Calls:
     process, so they are compared only while each process has just one."""
 
     def __init__(self) -> None:
-        self._calls: dict[Speaker, deque[Issued]] = defaultdict(lambda: deque(maxlen=_CALLS_KEPT))
-        self._communicators: dict[Speaker, str] = {}
+        self._calls: dict[ProcessRef, deque[Issued]] = defaultdict(lambda: deque(maxlen=_CALLS_KEPT))
+        self._communicators: dict[ProcessRef, str] = {}
         self._comparable = True
 
     def read(self, line: Line) -> None:
@@ -92,7 +92,7 @@ class Calls:
         # Within one machine some versions never advance the count, and grouped calls share one.
         counts = not calls or (calls[-1].sequence or 0) < sequence
         only_one = self._communicators.setdefault(who, found[5]) == found[5]
-        self._comparable = counts and only_one and len(self._calls) <= min(int(found[6]), _MOST_PROCESSES)
+        self._comparable = counts and only_one and len(self._calls) <= min(int(found[6]), _MAX_PROCESSES)
         shape = f"{found[3]} elements of type {found[4]}"
         calls.append(Issued(who, line.cite(), operation, sequence, _NAMELESS_GROUP, True, int(found[6]), shape))
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from supervise.model.evidence import Counters, Issued, Kind, Observation, Speaker
+from supervise.model.evidence import Counters, Issued, Kind, Observation, ProcessRef
 from supervise.model.stacks import Frame
 from supervise.parse.lines import NUMBER, Line, Message, numbers
 from supervise.parse.operations import EQUAL_SIZES, operation_name
@@ -22,7 +22,7 @@ _STACK_FRAME = re.compile(r"#\d{1,3} (\S{0,200}) ?from (\S{1,500}\.py):(\d{1,7})
 _NONE_YET = 1 << 40
 
 
-def tagged(line: Line) -> Speaker:
+def tagged(line: Line) -> ProcessRef:
     tag = _TAG.search(line.whole)
     return replace(line.who, group_rank=int(tag["rank"])) if tag else line.who
 
@@ -31,7 +31,7 @@ def _timeout(_: re.Match[str], line: Line) -> Iterator[Observation]:
     text, who = line.whole, tagged(line)
     if "Aborting" in text or "found async exception" in text or "raised the following async exception" in text:
         return
-    yield line.clue(Kind.TIMEOUT, who)
+    yield line.event(Kind.TIMEOUT, who)
     sequence, operation = _field("SeqNum", text), re.search(r"OpType=(\w{1,40}),", text)
     size_in, size_out = _field("NumelIn", text), _field("NumelOut", text)
     name = operation_name(operation[1]) if operation else ""
@@ -45,7 +45,7 @@ def _timeout(_: re.Match[str], line: Line) -> Iterator[Observation]:
     if sequence is not None:
         yield Issued(who, line.cite(), name, sequence, group_size=group_size, shape=shape)
     if "[repeated" in text:  # Ray folds the other ranks' lines into this one
-        yield line.clue(Kind.CLIPPED)
+        yield line.event(Kind.CLIPPED)
 
 
 def _field(name: str, text: str) -> int | None:
@@ -62,16 +62,16 @@ def _counters(found: re.Match[str], line: Line) -> Iterator[Observation]:
     if told:  # only the default group's monitor prints it, whichever group hung
         group = "0"
         local = "local rank" in line.whole
-        yield line.clue(Kind.TIMEOUT if local and "collective timeout" in line.whole else Kind.DUMP_SIGNAL, who)
+        yield line.event(Kind.TIMEOUT if local and "collective timeout" in line.whole else Kind.DUMP_SIGNAL, who)
     elif failed_at is not None and "Timeout at" in line.whole:
-        yield line.clue(Kind.TIMEOUT, who)
+        yield line.event(Kind.TIMEOUT, who)
     exact = group == "0" or bool(tag and tag["guid"])  # a bare PG number is counted in each process
     yield Counters(who, line.cite(), group, enqueued, completed if completed <= enqueued else 0, failed_at, exact)
 
 
-def _clue(kind: Kind, keyword: str, pattern: str = "") -> Message:
+def _event(kind: Kind, keyword: str, pattern: str = "") -> Message:
     def build(found: re.Match[str], line: Line) -> Iterator[Observation]:
-        yield line.clue(kind, tagged(line), detail=line.whole[found.start() :].partition(". ")[0])
+        yield line.event(kind, tagged(line), detail=line.whole[found.start() :].partition(". ")[0])
 
     return Message(keyword, pattern or re.escape(keyword), build)
 
@@ -79,34 +79,34 @@ def _clue(kind: Kind, keyword: str, pattern: str = "") -> Message:
 def _desync(found: re.Match[str], line: Line) -> Iterator[Observation]:
     number = re.search(r"join collective #(\d{1,20})", found[0])
     detail = f"in collective {number[1]}" if number else "in its first collective"
-    yield line.clue(Kind.NAMES_ABSENT, tagged(line), ranks=tuple(numbers(found[1])), detail=detail)
+    yield line.event(Kind.NAMES_ABSENT, tagged(line), ranks=tuple(numbers(found[1])), detail=detail)
 
 
 def _unfinished(found: re.Match[str], line: Line) -> Iterator[Observation]:
     """These ranks are behind only if others have gone on to a later collective, which `number` lets a rule check."""
     ranks = tuple(numbers(found[1]))
-    yield line.clue(Kind.NAMES_ABSENT, tagged(line), ranks=ranks, number=int(found[2]), detail="in a later collective")
+    yield line.event(Kind.NAMES_ABSENT, tagged(line), ranks=ranks, number=int(found[2]), detail="in a later collective")
 
 
 def _id_exchange(found: re.Match[str], line: Line) -> Iterator[Observation]:
     who = replace(line.who, group_rank=int(found[1]))
     if re.search("[Tt]imeout|timed out", line.whole[found.end() :]):
-        yield line.clue(Kind.NAMES_ABSENT, who, ranks=(int(found[2]),), detail="for NCCL's id in the first collective")
+        yield line.event(Kind.NAMES_ABSENT, who, ranks=(int(found[2]),), detail="for NCCL's id in the first collective")
     else:
-        yield line.clue(Kind.PEER_LOST, who, detail=line.text)
+        yield line.event(Kind.PEER_LOST, who, detail=line.text)
 
 
 MESSAGES = (
     Message("WorkNCCL(", r"WorkNCCL\((?:SeqNum|OpType)", _timeout),
-    _clue(Kind.TIMEOUT, "Watchdog caught"),
-    _clue(Kind.TIMEOUT, "before timing out"),
+    _event(Kind.TIMEOUT, "Watchdog caught"),
+    _event(Kind.TIMEOUT, "before timing out"),
     Message("ast enqueued", _COUNTERS, _counters),
-    _clue(Kind.DUMP_SIGNAL, "dump signal from another rank"),
-    _clue(Kind.WATCHDOG_STUCK, "watchdog got stuck"),
-    _clue(Kind.WATCHDOG_STUCK, "Heartbeat monitor timed out"),
-    _clue(Kind.GIL_HELD, "Could not acquire GIL"),
-    _clue(Kind.NCCL_ERROR, "NCCL communicator was aborted"),
-    _clue(Kind.NCCL_ERROR, "Some NCCL operations have failed"),
+    _event(Kind.DUMP_SIGNAL, "dump signal from another rank"),
+    _event(Kind.WATCHDOG_STUCK, "watchdog got stuck"),
+    _event(Kind.WATCHDOG_STUCK, "Heartbeat monitor timed out"),
+    _event(Kind.GIL_HELD, "Could not acquire GIL"),
+    _event(Kind.NCCL_ERROR, "NCCL communicator was aborted"),
+    _event(Kind.NCCL_ERROR, "Some NCCL operations have failed"),
     Message(
         "but didn't join", r"\[([\d, ]{1,2000})\] finished collective #\d+, but didn't join collective #\d+", _desync
     ),

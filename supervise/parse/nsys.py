@@ -24,6 +24,8 @@ NEEDS_CUDABACKTRACE = "python-backtrace"
 
 
 class Flag(Record, frozen=True):
+    """One option of an nsys command."""
+
     name: str
     value: str
     start: int  # the words of the command that spell it

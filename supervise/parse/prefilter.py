@@ -9,18 +9,20 @@ from typing import NamedTuple
 _DIGITS = b"0123456789"
 _HEX_DIGITS = _DIGITS + b"abcdef"
 _ONE_LINE_END = bytes.maketrans(b"\r", b"\n")
-_MOST_DULL_WORDS = 100_000
+_MAX_DULL_WORDS = 100_000
 _BEFORE, _AFTER = 4, 12  # lines of context
 _WHOLE_AT_END = 2  # blocks
 
 
-class Passage(NamedTuple):
+class Excerpt(NamedTuple):
+    """Consecutive lines that are worth reading."""
+
     number: int  # of its first line
     data: bytes
-    skipped: int  # lines since the passage before
+    skipped: int  # lines since the excerpt before
 
 
-class Sieve:
+class LogPrefilter:
     """Keeps a log's start and end, lines with a keyword and their context, and any block with a stack dump in it."""
 
     def __init__(self, keywords: Sequence[str], dump_keywords: Sequence[str]) -> None:
@@ -34,19 +36,19 @@ class Sieve:
         shapes = {keyword: keyword.translate(None, _HEX_DIGITS) for keyword in spelled}
         return [(keyword, shape, max(shape.split(), key=len)) for keyword, shape in shapes.items()]
 
-    def passages(self, blocks: Iterable[bytes]) -> Iterator[Passage]:
+    def excerpts(self, blocks: Iterable[bytes]) -> Iterator[Excerpt]:
         number, unread, keep_next = 1, 1, True
         for block, near_end in _mark_end(blocks):
             count = block.count(b"\n")
             found = [] if near_end else self._present(block)
             has_dump = any(keyword.decode() in self._dump_words for keyword in found)
             if near_end or keep_next or has_dump:
-                yield Passage(number, block, max(number - unread, 0))
+                yield Excerpt(number, block, max(number - unread, 0))
                 unread = number + count
             elif found:
                 lines = block.split(b"\n")
                 for start, end in _spans(block, found):
-                    yield Passage(number + start, b"\n".join(lines[start:end]), max(number + start - unread, 0))
+                    yield Excerpt(number + start, b"\n".join(lines[start:end]), max(number + start - unread, 0))
                     unread = number + min(end, count)
                 has_dump = end > count + _AFTER // 2  # what it began goes on in the next block
             keep_next = has_dump
@@ -58,7 +60,7 @@ class Sieve:
         words = set(shapes.split()) - self._dull_words
         joined = b" ".join(words)
         likely = [entry for entry in self._keywords if entry[2] in joined]
-        if len(self._dull_words) < _MOST_DULL_WORDS:
+        if len(self._dull_words) < _MAX_DULL_WORDS:
             self._dull_words |= {word for word in words if not any(longest in word for _, _, longest in likely)}
         return [keyword for keyword, shape, _ in likely if shape in shapes and keyword in block]
 

@@ -4,11 +4,11 @@ import re
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from supervise.model.evidence import Speaker
+from supervise.model.evidence import ProcessRef
 
 _CLOCK = r"\d\d:\d\d:\d\d(?:[.,]\d{1,9})?"
 _STAMP = rf"\d{{4}}[-/]\d\d[-/]\d\d[T _]{_CLOCK}(?:Z|[+-]\d\d:?\d\d)?"
-# A group's name is the Speaker's field, with a suffix to keep names apart.
+# A group's name is the ProcessRef's field, with a suffix to keep names apart.
 _PREFIXES = (
     r"\[rank(?P<rank_hook>\d{1,7})\[?\]:",  # torch's excepthook and C++ logger
     r"\[(?:RANK|rank)[ :=_-]{0,2}(?P<rank_app>\d{1,7})(?:/\d{1,7})?\]:?",
@@ -29,12 +29,14 @@ _PREFIXES = (
 )
 _PREFIX = re.compile(r"[ \t]*(?:" + "|".join(_PREFIXES) + ")")
 _STACKED = re.compile("(?:" + re.sub(r"\(\?P<\w+>", "(?:", _PREFIX.pattern) + "){1,8}")
-NOBODY = Speaker()
+NOBODY = ProcessRef()
 
 
 class Prefix(NamedTuple):
+    """Where a line's prefixes end, and who they say printed it."""
+
     end: int
-    who: Speaker
+    who: ProcessRef
     from_excepthook: bool
 
 
@@ -44,9 +46,9 @@ def read_prefix(text: str, start: int = 0) -> Prefix:
 
 
 @lru_cache(1024)
-def _understand(prefixes: str) -> tuple[Speaker, bool]:
+def _understand(prefixes: str) -> tuple[ProcessRef, bool]:
     parts = (found.groupdict() for found in _PREFIX.finditer(prefixes + " "))
     named = {name: value for part in parts for name, value in part.items() if value is not None}
     spelled = {name.rpartition("_")[0]: value for name, value in named.items()}
     fields: dict[str, Any] = {field: value if field == "host" else int(value) for field, value in spelled.items()}
-    return Speaker(**fields), "rank_hook" in named
+    return ProcessRef(**fields), "rank_hook" in named

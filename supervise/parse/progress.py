@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from supervise.model.sample import Sighting
+from supervise.model.sample import StepCount
 
 LINE_END = 500  # characters kept from each end of a long line
 CUT = "\0"  # stands where text was left out; no counter is read up against it
@@ -39,7 +39,7 @@ _CLOCKS = re.compile(
 )
 _NUMBER = re.compile(r"(?<![\d.:])(\d{1,3}(?:,\d{3})+|\d{1,12})(?!\d|:\d)(\s{0,3}(?:/|of|out of)\s{0,3}\d)?")
 _TIME_WORD = re.compile(r"\b(elapsed|(up)?time(stamp)?|waited|since|for|age|idle|pid|port)\W{0,4}$")
-_MOST_NUMBERS = 8
+_MAX_NUMBERS = 8
 _SCALE = {"": 1, "k": 10**3, "M": 10**6, "G": 10**9, "T": 10**12, "P": 10**15}
 _LABELS = {"iter": STEP, "iteration": STEP, "update": STEP}
 
@@ -73,7 +73,7 @@ def without_clocks(line: str) -> str:
     return _CLOCKS.sub("", line).strip()
 
 
-def read_bar(line: str) -> Sighting | None:
+def read_bar(line: str) -> StepCount | None:
     if "[" not in line and not any(piece in line for piece in "━╸╺"):
         return None
     for pattern in _BARS:
@@ -81,12 +81,12 @@ def read_bar(line: str) -> Sighting | None:
             amounts = match.groups()
             count, *total = (round(float(amounts[i]) * _SCALE[amounts[i + 1]]) for i in range(0, len(amounts), 2))
             label = _BAR_BODY.split(line[: match.start(1)], maxsplit=1)[0].strip(" :")
-            return Sighting(count, total[0] if total else None, label[-40:], bar=True)
+            return StepCount(count, total[0] if total else None, label[-40:], bar=True)
     return None
 
 
-def read_counters(line: str) -> list[Sighting]:
-    sightings = []
+def read_counters(line: str) -> list[StepCount]:
+    step_counts = []
     for match in _COUNTER.finditer(line.lower()):
         word, whole, fraction, total = match.groups()
         # A retry loop has iterations, but a step that rises is a step whatever else the line says.
@@ -96,14 +96,14 @@ def read_counters(line: str) -> list[Sighting]:
         if word == "epoch" and count > 10**9:  # a Unix time
             continue
         if not fraction:
-            sightings.append(Sighting(count, int(total) if total else None, _LABELS.get(word, word)))
+            step_counts.append(StepCount(count, int(total) if total else None, _LABELS.get(word, word)))
         elif word == "epoch":  # all that Trainer's loss lines have
-            sightings.append(Sighting(round(float(f"{count}{fraction}") * 10**6), None, "millionths of an epoch"))
-    if "[" in line and not any(sighting.total for sighting in sightings) and (found := _BRACKETED.search(line)):
-        sightings += [] if _may_count_failures(line) else [Sighting(int(found[1]), int(found[2]), "item")]
-    if not sightings and (loss := read_loss(line)) is not None:  # a new loss is a new step, whatever that is called
-        sightings.append(Sighting(loss, None, "loss"))
-    return sightings
+            step_counts.append(StepCount(round(float(f"{count}{fraction}") * 10**6), None, "millionths of an epoch"))
+    if "[" in line and not any(step_count.total for step_count in step_counts) and (found := _BRACKETED.search(line)):
+        step_counts += [] if _may_count_failures(line) else [StepCount(int(found[1]), int(found[2]), "item")]
+    if not step_counts and (loss := read_loss(line)) is not None:  # a new loss is a new step, whatever that is called
+        step_counts.append(StepCount(loss, None, "loss"))
+    return step_counts
 
 
 def read_loss(line: str) -> int | None:
@@ -112,22 +112,22 @@ def read_loss(line: str) -> int | None:
     return int(loss[1] + loss[2]) if loss else None
 
 
-def read_numbers(line: str) -> Iterator[Sighting]:
+def read_numbers(line: str) -> Iterator[StepCount]:
     """Whole numbers that may count work, each labelled by the text before it. `total` only says that one follows."""
     if is_keep_alive(line):
         return
     text = without_clocks(line).lower()
-    for place, number in zip(range(_MOST_NUMBERS), _NUMBER.finditer(text), strict=False):
+    for place, number in zip(range(_MAX_NUMBERS), _NUMBER.finditer(text), strict=False):
         before = text[: number.start()]
         counts_failures = _FAILURE.search(before if number[2] else text)
         if not counts_failures and not _TIME_WORD.search(before):
             label = f"{place} {re.sub(r'[^a-z]+', '', before)[-16:]}"
-            yield Sighting(int(number[1].replace(",", "")), 1 if number[2] else None, label)
+            yield StepCount(int(number[1].replace(",", "")), 1 if number[2] else None, label)
 
 
 def speaks_of_training(line: str) -> bool:
     return bool(_TRAINING.search(line.lower()))
 
 
-def is_training_bar(bar: Sighting) -> bool:
+def is_training_bar(bar: StepCount) -> bool:
     return bool(re.match(r"(?i)$|(epoch|train|step|iter)", bar.label))

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from msgspec.structs import replace
 
-from supervise.model.evidence import Speaker, Stacks
+from supervise.model.evidence import ProcessRef, Stacks
 from supervise.model.stacks import Frame
 from supervise.parse.dumps import ProcessDump, ThreadDump
 from supervise.parse.lines import NUMBER, Line
@@ -22,7 +22,7 @@ _HEADING = re.compile(
 )
 _OUR_HEADING = re.compile(rf"(Rank|Worker|Launcher|Telemetry|Other): (?:rank {NUMBER}, )?(?:state |exited)")
 _COMMAND = re.compile(rf"py-spy dump .{{0,40}}?(?:-p|--pid)[ =]?{NUMBER}\b")
-_MOST_SPELLINGS = 50_000
+_MAX_SPELLINGS = 50_000
 
 
 @lru_cache(8192)
@@ -32,6 +32,8 @@ def _plain_frame(whole: str) -> Frame | None:
 
 
 class PySpyText:
+    """Reads py-spy's dumps, line by line."""
+
     def __init__(self, emit: Callable[[Stacks], None]) -> None:
         self._emit = emit
         self._process: ProcessDump | None = None
@@ -39,7 +41,7 @@ class PySpyText:
         self._thread: ThreadDump | None = None
         self._heading: int | None = None
         self._asked: int | None = None  # the pid on py-spy's command line
-        self._stream = Speaker()
+        self._stream = ProcessRef()
         self._prefix = ""  # as that stream's lines spell it
         self._in_native = False
         self._frames: dict[str, Frame] = {}
@@ -135,7 +137,7 @@ class PySpyText:
             end = found.end()
         for frame in frames:
             self._thread.add(frame, line.number)
-        if len(frames) == 1 and text is line.text and len(self._frames) < _MOST_SPELLINGS:
+        if len(frames) == 1 and text is line.text and len(self._frames) < _MAX_SPELLINGS:
             self._spelling.setdefault(frames[0], line.whole.strip())
             if not text[end:].strip() or native:
                 self._frames[line.whole] = frames[0]

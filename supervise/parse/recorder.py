@@ -4,7 +4,7 @@ import re
 
 import msgspec
 
-from supervise.model.collectives import Collective, Records
+from supervise.model.collectives import Collective, FlightRecord
 from supervise.model.stacks import Frame
 from supervise.parse.pickles import outline
 
@@ -43,7 +43,7 @@ class _Dump(msgspec.Struct):
     pg_config: dict[str, _Group] = {}
 
 
-def read_records(data: bytes) -> Records:
+def read_records(data: bytes) -> FlightRecord:
     try:
         if data.startswith(b"\x80"):
             plain = outline(data, plain=True).value
@@ -56,7 +56,7 @@ def read_records(data: bytes) -> Records:
         raise ValueError(f"not a Flight Recorder dump: {error}") from None
     members = {name: ranks for name, group in dump.pg_config.items() if name and (ranks := _members(group))}
     collectives = [_collective(entry) for entry in dump.entries]
-    return Records(_close_batches(collectives), members)
+    return FlightRecord(_close_batches(collectives), members)
 
 
 def _members(group: _Group) -> tuple[int, ...]:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Any
 
-from supervise.model.evidence import Speaker
+from supervise.model.evidence import ProcessRef
 from supervise.parse.decoding import decode
 from supervise.parse.prefixes import NOBODY, Prefix, read_prefix
 
@@ -229,7 +229,7 @@ def _is_one_message(shape: bytes) -> bool:
     return not _START.search(shape.decode(), 1)
 
 
-def _inherits(who: Speaker, found: re.Match[str] | None) -> Speaker:
+def _inherits(who: ProcessRef, found: re.Match[str] | None) -> ProcessRef:
     return who if not found or found["shared"] else NOBODY
 
 

@@ -40,35 +40,35 @@ def _cuda(found: re.Match[str], line: Line) -> Iterator[Observation]:
         return
     else:
         kind = Kind.CUDA_ERROR
-    yield line.clue(kind, tagged(line), detail=text.partition(" CUDA kernel errors might")[0])
+    yield line.event(kind, tagged(line), detail=text.partition(" CUDA kernel errors might")[0])
 
 
 def _gpu_memory(found: re.Match[str], line: Line) -> Iterator[Observation]:
     text = line.whole[found.start() :]
     absurd = re.search(r"allocate (?:more than 1EB|\d{5,20}\.\d\d GiB|[\d.]{1,20} [PE]iB)", text)
-    yield line.clue(Kind.ABSURD_SIZE if absurd else Kind.GPU_OOM, detail=text)
+    yield line.event(Kind.ABSURD_SIZE if absurd else Kind.GPU_OOM, detail=text)
 
 
 def _no_space(found: re.Match[str], line: Line) -> Iterator[Observation]:
     if re.search(r"/dev/shm/nccl|posix_fallocate|NCCL WARN|shared memory segment", line.whole):
-        yield line.clue(Kind.TRANSPORT, detail=f"shared memory: {line.text}")
+        yield line.event(Kind.TRANSPORT, detail=f"shared memory: {line.text}")
     elif re.search(r"</torch_|/dev/shm|shared memory", line.whole):
-        yield line.clue(Kind.LOADER_MEMORY, detail=line.text)
+        yield line.event(Kind.LOADER_MEMORY, detail=line.text)
     else:
-        yield line.clue(Kind.DISK_FULL, detail=line.text)
+        yield line.event(Kind.DISK_FULL, detail=line.text)
 
 
 def _loader_worker(found: re.Match[str], line: Line) -> Iterator[Observation]:
     number = signal_number(found[1])
     kinds = {signal.SIGKILL: Kind.HOST_OOM, signal.SIGBUS: Kind.LOADER_MEMORY, signal.SIGTERM: Kind.PEER_LOST}
     kind = next((kind for known, kind in kinds.items() if known == number), Kind.FATAL_SIGNAL)
-    yield line.clue(kind, number=number, detail=line.whole[found.start() :])
+    yield line.event(kind, number=number, detail=line.whole[found.start() :])
 
 
 def _fatal(found: re.Match[str], line: Line) -> Iterator[Observation]:
     number = signal_number(found[1]) if found.groups() else int(signal.SIGABRT)
     if number not in (signal.SIGTERM, signal.SIGINT):
-        yield line.clue(Kind.FATAL_SIGNAL, number=number, detail=line.whole[found.start() :].strip())
+        yield line.event(Kind.FATAL_SIGNAL, number=number, detail=line.whole[found.start() :].strip())
 
 
 def is_shells_word(word: str, line: Line) -> bool:

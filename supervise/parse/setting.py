@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from supervise.model.evidence import Kind, Observation, Speaker
+from supervise.model.evidence import Kind, Observation, ProcessRef
 from supervise.model.gpus import GpuActivity, GpuReading
 from supervise.parse.lines import NUMBER, Build, Line, Message
 from supervise.probe.launchers import CONFIGURED_FAMILIES, LAUNCHERS
@@ -14,52 +14,52 @@ _PARALLEL = re.compile(r"(?i)(?:parallel|tensor|pipeline|local|expert|group|[tdp
 
 def _world(found: re.Match[str], line: Line) -> Iterator[Observation]:
     if not _PARALLEL.search(line.whole, max(found.start() - 12, 0), found.start()):
-        yield line.clue(Kind.WORLD_SIZE, number=int(found[1]))
+        yield line.event(Kind.WORLD_SIZE, number=int(found[1]))
 
 
 def _rank_of(found: re.Match[str], line: Line) -> Iterator[Observation]:
     rank, size = int(found[1]), int(found[2])
     if rank < size and not _PARALLEL.search(line.whole, max(found.start() - 12, 0), found.start()):
-        yield line.clue(Kind.WORLD_SIZE, number=size)
+        yield line.event(Kind.WORLD_SIZE, number=size)
 
 
 def _rank_and_pid(found: re.Match[str], line: Line) -> Iterator[Observation]:
     if not _PARALLEL.search(line.whole, max(found.start() - 12, 0), found.start()):
-        yield line.clue(Kind.IDENTITY, Speaker(int(found[1]), pid=int(found[2])))
+        yield line.event(Kind.IDENTITY, ProcessRef(int(found[1]), pid=int(found[2])))
 
 
 def _finished(found: re.Match[str], line: Line) -> Iterator[Observation]:
     named = re.search(rf"(?i)\brank[ =]?{NUMBER}", line.text[: found.start() + 80])
-    yield line.clue(Kind.FINISHED, Speaker(int(named[1])) if named else line.who)
+    yield line.event(Kind.FINISHED, ProcessRef(int(named[1])) if named else line.who)
 
 
 def _launch(_: re.Match[str], line: Line) -> Iterator[Observation]:
-    yield line.clue(Kind.LAUNCHER)
+    yield line.event(Kind.LAUNCHER)
     per_node = re.search(rf"--nproc[-_]per[-_]node[= ]{NUMBER}\b", line.whole)
     nodes = re.search(rf"--nnodes[= ]{NUMBER}(?![\d:])", line.whole)
     complete = "--nnodes" not in line.whole and not line.whole.rstrip().endswith("\\") and "srun" not in line.whole
     count = int(nodes[1]) if nodes else 1 if "--standalone" in line.whole or (per_node and complete) else 0
     if count:
-        yield line.clue(Kind.NODES, number=count)
+        yield line.event(Kind.NODES, number=count)
     if count and per_node:
-        yield line.clue(Kind.WORLD_SIZE, number=count * int(per_node[1]))
+        yield line.event(Kind.WORLD_SIZE, number=count * int(per_node[1]))
     if per_node and (node := re.search(rf"--node[-_]rank[= ]{NUMBER}\b", line.whole)):
-        yield line.clue(Kind.IDENTITY, Speaker(int(node[1]) * int(per_node[1]), local_rank=0))
+        yield line.event(Kind.IDENTITY, ProcessRef(int(node[1]) * int(per_node[1]), local_rank=0))
 
 
 def _srun(_: re.Match[str], line: Line) -> Iterator[Observation]:
     if not re.search(_LAUNCHERS, line.whole) and not re.search(r"ntasks-per-node[= ]1\b", line.whole):
-        yield line.clue(Kind.TASK_PER_RANK)
+        yield line.event(Kind.TASK_PER_RANK)
         if tasks := re.search(rf"(?:--ntasks[= ]| -n ?){NUMBER}", line.whole):
-            yield line.clue(Kind.WORLD_SIZE, number=int(tasks[1]))
+            yield line.event(Kind.WORLD_SIZE, number=int(tasks[1]))
 
 
 def _number(kind: Kind) -> Build:
-    return lambda found, line: [line.clue(kind, number=int(found[1]))]
+    return lambda found, line: [line.event(kind, number=int(found[1]))]
 
 
 def _profiler(found: re.Match[str], line: Line) -> Iterator[Observation]:
-    yield line.clue(Kind.PROFILER, detail=line.whole[found.start() :])
+    yield line.event(Kind.PROFILER, detail=line.whole[found.start() :])
 
 
 def _process_state(found: re.Match[str], line: Line) -> Iterator[Observation]:
@@ -67,13 +67,13 @@ def _process_state(found: re.Match[str], line: Line) -> Iterator[Observation]:
     if "pt_data_worker" in line.whole:
         return
     channel = re.search(r"\b[a-z]{2,20}_\w{2,40}", line.whole[found.end() :].partition("python")[0].partition(" /")[0])
-    yield line.clue(
-        Kind.PROCESS_STATE, Speaker(pid=int(found[1])), detail=f"{found[2]} {channel[0] if channel else ''}"
+    yield line.event(
+        Kind.PROCESS_STATE, ProcessRef(pid=int(found[1])), detail=f"{found[2]} {channel[0] if channel else ''}"
     )
 
 
 def _d_state(found: re.Match[str], line: Line) -> Iterator[Observation]:
-    yield line.clue(Kind.PROCESS_STATE, Speaker(pid=int(found[1])), detail="D ")
+    yield line.event(Kind.PROCESS_STATE, ProcessRef(pid=int(found[1])), detail="D ")
 
 
 def _gpu_row(found: re.Match[str], line: Line) -> Iterator[Observation]:

@@ -3,12 +3,12 @@
 import re
 from collections.abc import Iterator
 
-from supervise.model.evidence import Kind, Observation, Speaker
+from supervise.model.evidence import Kind, Observation, ProcessRef
 from supervise.parse.launchers import shell_code
 from supervise.parse.lines import Line, Message, means, numbers
 from supervise.parse.resources import signal_number
 
-_MOST_TASKS_ON_A_NODE = 64
+_MAX_TASKS_ON_A_NODE = 64
 _ENDINGS = (
     "Terminated|Killed|Out Of Memory|Segmentation fault|Aborted|Bus error|Illegal instruction"
     r"|Floating point exception|Exited with exit code \d{1,3}"
@@ -18,29 +18,31 @@ _ENDINGS = (
 def _cancelled(found: re.Match[str], line: Line) -> Iterator[Observation]:
     reason = (found[1] or "").lower().strip()
     if "node failure" in reason:  # the host in this line only printed it
-        yield line.clue(Kind.NODE_FAILURE, Speaker())
+        yield line.event(Kind.NODE_FAILURE, ProcessRef())
     else:
         known = re.match("time limit|preemption|job requeue", reason)
-        yield line.clue(Kind.STOPPED, Speaker(), detail=f"due to {known[0]}" if known else "SLURM cancelled it")
+        yield line.event(Kind.STOPPED, ProcessRef(), detail=f"due to {known[0]}" if known else "SLURM cancelled it")
 
 
 def _node_failure(found: re.Match[str], line: Line) -> Iterator[Observation]:
-    yield line.clue(Kind.NODE_FAILURE, Speaker(), detail=found[1].rstrip("."))
+    yield line.event(Kind.NODE_FAILURE, ProcessRef(), detail=found[1].rstrip("."))
 
 
 def _tasks(found: re.Match[str], line: Line) -> Iterator[Observation]:
-    host, tasks, ending = found[1], numbers(found[2], _MOST_TASKS_ON_A_NODE), found[3]
+    host, tasks, ending = found[1], numbers(found[2], _MAX_TASKS_ON_A_NODE), found[3]
     code = shell_code(int(ending.rpartition(" ")[2])) if ending.startswith("Exited") else -signal_number(ending)
     for task in tasks:
-        who = Speaker(task=task, host=host)
+        who = ProcessRef(task=task, host=host)
         if ending == "Out Of Memory":
-            yield line.clue(Kind.HOST_OOM, who, detail=found[0])
+            yield line.event(Kind.HOST_OOM, who, detail=found[0])
         else:
-            yield line.clue(Kind.EXIT, who, number=code, detail="srun")
+            yield line.event(Kind.EXIT, who, number=code, detail="srun")
 
 
 def _oom(found: re.Match[str], line: Line) -> Iterator[Observation]:
-    yield line.clue(Kind.HOST_OOM, Speaker(), detail=line.whole[found.start() :])  # its label is the node's first task
+    yield line.event(
+        Kind.HOST_OOM, ProcessRef(), detail=line.whole[found.start() :]
+    )  # its label is the node's first task
 
 
 MESSAGES = (

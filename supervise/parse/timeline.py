@@ -6,10 +6,10 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from supervise.model.evidence import OUTLIVED_AFTER, Clue, Kind, Observation
+from supervise.model.evidence import OUTLIVED_AFTER, Kind, LogEvent, Observation
 
 DAY = 86400
-MOST_OF_A_KIND = 40_000  # the first half and the last are kept
+MAX_OF_A_KIND = 40_000  # the first half and the last are kept
 # Only whole seconds: the fraction in torch's C++ header is not in step with them.
 _CLOCK = re.compile(r"(?<![\d:<(=])([012]\d):([0-5]\d):([0-5]\d)(?![\d<:])")
 _STEP = re.compile(
@@ -26,6 +26,8 @@ _SHORTEST_HANG = 600  # seconds
 
 
 class Timeline:
+    """One source's observations, with their order and times."""
+
     def __init__(self) -> None:
         self.steps = 0  # lines that show training going on
         self._order = self._finished_at = 0
@@ -66,7 +68,7 @@ class Timeline:
 
     def add(self, seen: Observation, text: str = "") -> None:
         self._order += 1
-        if isinstance(seen, Clue):
+        if isinstance(seen, LogEvent):
             time = _time_of(text)
             self._time = self._time if time is None else time
             silence = self._silence(time) if seen.kind is Kind.STOPPED else None
@@ -76,14 +78,14 @@ class Timeline:
                 self._finished_at = self._order
             elif seen.kind in (Kind.EXIT, Kind.STOPPED):
                 self._ended = (self._time, self._ended[1] if self._ended else self.steps)
-        first, last = self._kept[seen.kind if isinstance(seen, Clue) else type(seen)]
-        self.overflowed |= len(last) == last.maxlen and not isinstance(seen, Clue)
-        (first if len(first) < MOST_OF_A_KIND // 2 else last).append((self.steps, seen))
+        first, last = self._kept[seen.kind if isinstance(seen, LogEvent) else type(seen)]
+        self.overflowed |= len(last) == last.maxlen and not isinstance(seen, LogEvent)
+        (first if len(first) < MAX_OF_A_KIND // 2 else last).append((self.steps, seen))
 
-    def withdraw(self, clues: Iterable[Clue]) -> None:
-        if len(self._withdrawn) > MOST_OF_A_KIND:
+    def withdraw(self, events: Iterable[LogEvent]) -> None:
+        if len(self._withdrawn) > MAX_OF_A_KIND:
             self._withdrawn.clear()
-        self._withdrawn.update((clue.cite.line, clue.cite.text) for clue in clues)
+        self._withdrawn.update((event.cite.line, event.cite.text) for event in events)
 
     def _silence(self, now: int | None) -> int | None:
         """0 if steps were coming as usual, None if the text does not tell."""
@@ -98,7 +100,7 @@ class Timeline:
         """The last attempt that failed."""
         last = self._settle()
         failed = self._ended or any(
-            isinstance(seen, Clue) and seen.kind in _FAILURES and not seen.survived for seen in last
+            isinstance(seen, LogEvent) and seen.kind in _FAILURES and not seen.survived for seen in last
         )
         return last if failed else self._earlier_attempt + last
 
@@ -107,12 +109,12 @@ class Timeline:
         unharmed = not self._ended and Kind.TIMEOUT not in self._kept
         for first, last in self._kept.values():
             for steps, seen in (*first, *last):
-                if isinstance(seen, Clue) and seen.kind in _OUTLIVED:
+                if isinstance(seen, LogEvent) and seen.kind in _OUTLIVED:
                     if seen.kind is Kind.EXCEPTION and (seen.cite.line, seen.cite.text) in self._withdrawn:
                         continue
                     until = self._ended[1] if self._ended and self._ended[1] >= steps else self.steps
                     seen = seen if seen.uncaught else replace(seen, steps_after=max(until - steps, seen.steps_after))
-                elif isinstance(seen, Clue) and seen.kind in _DEADLY and unharmed and not seen.uncaught:
+                elif isinstance(seen, LogEvent) and seen.kind in _DEADLY and unharmed and not seen.uncaught:
                     went_on = self.steps - steps > _STEPS_AFTER_DEATH or self._finished_at > seen.order
                     seen = replace(seen, steps_after=self.steps - steps) if went_on else seen
                 settled.append(seen)
@@ -120,7 +122,7 @@ class Timeline:
 
 
 def _shelves() -> dict[object, tuple[list[tuple[int, Observation]], deque[tuple[int, Observation]]]]:
-    return defaultdict(lambda: ([], deque(maxlen=MOST_OF_A_KIND // 2)))
+    return defaultdict(lambda: ([], deque(maxlen=MAX_OF_A_KIND // 2)))
 
 
 def _time_of(text: str) -> int | None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from supervise.model.evidence import OUTLIVED_AFTER, Clue, Kind, Observation, Speaker, Stacks
+from supervise.model.evidence import OUTLIVED_AFTER, Kind, LogEvent, Observation, ProcessRef, Stacks
 from supervise.model.stacks import Frame, Thread
 from supervise.parse.lines import NUMBER, Line
 
@@ -16,7 +16,7 @@ _FRAME = re.compile(rf'File "([^"]{{1,500}})", line {NUMBER}(?:, in ?([\w.<>]{{0
 _BOXED_FRAME = re.compile(rf"│ (\S{{1,500}}\.py):{NUMBER} in ([\w.<>]{{1,200}})")
 _ERROR = r"(?:[A-Za-z_]\w{0,40}\.){0,8}(?:[A-Z]\w{0,60})?(?:Error|Exception|Interrupt)"
 _ERROR_AT_START = re.compile(rf"{_ERROR}(?=: |:?$)")
-_ERROR_WITHIN = re.compile(rf"(?<![\w.])(?<!except )(?<!raise ){_ERROR}(?=: |:?$)|KeyboardInterrupt\b")
+_MAX_LINES_TO_ERROR = re.compile(rf"(?<![\w.])(?<!except )(?<!raise ){_ERROR}(?=: |:?$)|KeyboardInterrupt\b")
 _OTHER_EXCEPTION = re.compile(
     r"(?:(?:[A-Za-z_]\w{0,40}\.){1,8}_?[A-Z][a-z]|[A-Z][a-z]{1,30}[A-Z][a-z])\w{0,60}(?=: \S|$)"
     r"|(?:socket\.\w{1,20}|[\w.]{1,40}\.error)(?=: )"
@@ -43,18 +43,20 @@ class _Stream:
     ignored: bool = False  # Python went on after it
     in_thread: bool = False  # it ended only a thread
     uncaught: bool = False
-    origin: Speaker | None = None  # the rank whose error this one only repeats
+    origin: ProcessRef | None = None  # the rank whose error this one only repeats
     link: str = ""  # how the next traceback follows from the last
-    last: Clue | None = None
+    last: LogEvent | None = None
 
 
 class Tracebacks:
-    def __init__(self) -> None:
-        self._streams: dict[Speaker, _Stream] = {}
-        self.withdrawn: list[Clue] = []  # exceptions that a later traceback has explained or outlived
+    """Reads tracebacks, line by line."""
 
-    def read(self, line: Line, clues: Sequence[Clue]) -> Iterator[Observation] | None:
-        """If the line ends a traceback: what stands in place of the `clues` that its words gave."""
+    def __init__(self) -> None:
+        self._streams: dict[ProcessRef, _Stream] = {}
+        self.withdrawn: list[LogEvent] = []  # exceptions that a later traceback has explained or outlived
+
+    def read(self, line: Line, events: Sequence[LogEvent]) -> Iterator[Observation] | None:
+        """If the line ends a traceback: what stands in place of the `events` that its words gave."""
         text = line.text
         stream = self._streams.get(line.who)
         if re.match(r"Exception ignored|Error in atexit|--- Logging error", text):
@@ -79,10 +81,12 @@ class Tracebacks:
             stream.lines_since_frame += 1
             stream.open = stream.lines_since_frame < 40
         within = stream is not None and stream.open
-        found = _ERROR_AT_START.match(text) or (_ERROR_WITHIN.search(text) if within and "│" not in text else None)
+        found = _ERROR_AT_START.match(text) or (
+            _MAX_LINES_TO_ERROR.search(text) if within and "│" not in text else None
+        )
         if not found and stream and within and stream.frames and 1 < stream.lines_since_frame < 6:
             found = _OTHER_EXCEPTION.match(text)
-        return self._end(self._stream(line), line, text[found.start() :].strip(), clues) if found else None
+        return self._end(self._stream(line), line, text[found.start() :].strip(), events) if found else None
 
     def _stream(self, line: Line) -> _Stream:
         if len(self._streams) > 100_000:
@@ -96,7 +100,7 @@ class Tracebacks:
         stream.ignored = stream.link == "ignored" or (stream.ignored and bool(stream.link))
         stream.in_thread = stream.link == "thread" or (stream.in_thread and bool(stream.link))
         stream.uncaught = line.from_excepthook and not stream.in_thread
-        stream.origin = Speaker(int(origin[1])) if origin else stream.origin if stream.link else None
+        stream.origin = ProcessRef(int(origin[1])) if origin else stream.origin if stream.link else None
 
     def _add_frame(self, stream: _Stream, found: re.Match[str], line: Line) -> None:
         if not stream.open:
@@ -108,21 +112,21 @@ class Tracebacks:
             stream.lines.append(line.number)
             stream.spelling[frame] = line.whole.strip()[:400]
 
-    def _end(self, stream: _Stream, line: Line, error: str, clues: Sequence[Clue]) -> Iterator[Observation]:
+    def _end(self, stream: _Stream, line: Line, error: str, events: Sequence[LogEvent]) -> Iterator[Observation]:
         frames = tuple(reversed(stream.frames)) if stream.open else ()
         before, link, ignored = stream.last, stream.link, stream.ignored and stream.open
         stream.open, stream.link = False, ""
         error = re.sub(r"^(\w{1,60}Error)\1+(: )+", r"\1: ", error)  # several ranks wrote it at once
         who = stream.origin if stream.origin and frames else line.who
         if named := re.search(rf"CheckpointException ranks:dict_keys\(\[{NUMBER}", error):  # every rank raises it
-            who = Speaker(int(named[1]))
-        telling = [clue for clue in clues if clue.kind not in _SETTING]
+            who = ProcessRef(int(named[1]))
+        telling = [event for event in events if event.kind not in _SETTING]
         launcher = any(_LAUNCHER_FILE.search(frame.file) for frame in frames)
         if ignored:
             return
-        yield from (clue for clue in clues if clue.kind in _SETTING)
+        yield from (event for event in events if event.kind in _SETTING)
         if error.startswith("KeyboardInterrupt"):
-            yield line.clue(Kind.STOPPED, detail="Ctrl-C")
+            yield line.event(Kind.STOPPED, detail="Ctrl-C")
             if frames and not launcher:
                 lines = (tuple(reversed(stream.lines)),)
                 yield Stacks(
@@ -133,19 +137,19 @@ class Tracebacks:
             follows_peer = link not in ("", "thread") and before is not None and before.kind in _FROM_A_PEER
             if launcher and "CalledProcessError" in error:
                 status = re.search(r"exit status (\d{1,3})", error)
-                telling = [line.clue(Kind.EXIT, Speaker(), number=int(status[1]), detail="job")] if status else []
+                telling = [line.event(Kind.EXIT, ProcessRef(), number=int(status[1]), detail="job")] if status else []
             elif not follows_peer:
-                telling = [line.clue(_kind_by_place(error, frames), detail=error[:2000])]
+                telling = [line.event(_kind_by_place(error, frames), detail=error[:2000])]
         if before and before.kind is Kind.EXCEPTION and telling and frames and self._replaces(before, link, who):
             self.withdrawn.append(before)
-        for clue in telling:
-            own = clue.who if who is line.who else who
-            stream.last = replace(clue, who=own, frames=frames, uncaught=stream.uncaught and bool(frames))
-            outlived = stream.in_thread and clue.kind in (Kind.EXCEPTION, Kind.PEER_LOST) and bool(frames)
+        for event in telling:
+            own = event.who if who is line.who else who
+            stream.last = replace(event, who=own, frames=frames, uncaught=stream.uncaught and bool(frames))
+            outlived = stream.in_thread and event.kind in (Kind.EXCEPTION, Kind.PEER_LOST) and bool(frames)
             yield replace(stream.last, steps_after=OUTLIVED_AFTER) if outlived else stream.last
 
     @staticmethod
-    def _replaces(before: Clue, link: str, who: Speaker) -> bool:
+    def _replaces(before: LogEvent, link: str, who: ProcessRef) -> bool:
         if _WRAPPERS.search(before.detail[:200]) or link == "was the direct cause":
             return True
         return not link and who.rank is not None and not before.uncaught and bool(before.frames)  # it lived on

@@ -12,6 +12,8 @@ from supervise.model.verdict import Verdict
 
 @dataclass
 class Platform:
+    """A plain machine. A scheduler's class overrides what it needs."""
+
     topology: Topology
     command: tuple[str, ...]  # with its placeholders filled
     environment: dict[str, str] = field(default_factory=dict)  # added to the job's

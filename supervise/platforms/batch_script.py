@@ -22,6 +22,8 @@ _TASK_COUNTS = {"ntasks", "ntasks-per-node", "tasks-per-node", "ntasks-per-gpu",
 
 
 class Directive(NamedTuple):
+    """One sbatch option."""
+
     name: str  # with its dashes
     value: str | None = None
 

@@ -11,6 +11,8 @@ _PER_NODE = ("nnodes", "node-rank", "coordinator")
 
 
 class JobOptions(NamedTuple):
+    """A supervised command, ready to be written into a script or a manifest."""
+
     options: Options
     flags: tuple[str, ...]  # the environment's and the YAML file's too: neither need exist where the job runs
     secrets: dict[str, str]  # by variable, since anyone can read a command line

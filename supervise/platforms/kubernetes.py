@@ -39,6 +39,8 @@ def pod_hint(environ: Mapping[str, str]) -> Hint:
 
 
 class Kubernetes(Platform):
+    """The Platform of a pod."""
+
     def __init__(self, plain: Platform, environ: Mapping[str, str]) -> None:
         super().__init__(plain.topology, plain.command, plain.environment, stop_budget=_grace_period(environ))
         self._log = environ.get(LOG_VARIABLE)

@@ -22,6 +22,8 @@ _LAST_SWITCHES = ("m", "module", "no_python")
 
 
 class Launcher(NamedTuple):
+    """The launcher in a command."""
+
     name: str = ""  # empty: none that we know
     settings: Mapping[str, str] = {}  # its own options, as node_rank; a switch has ""
 
@@ -103,7 +105,7 @@ def _torchrun_hint(settings: Mapping[str, str]) -> Hint:
     hint = _hint(settings, "nnodes", "node_rank", "master_addr", "master_port")
     least, _, most = settings.get("nnodes", "1").partition(":")
     hint = hint._replace(nnodes=whole_number(most or least))
-    if most and most != least:  # elastic: members come and go, so there is no fixed crew
+    if most and most != least:  # elastic: members come and go, so there is no fixed coordinator
         return Hint(hint.nnodes)
     if endpoint := re.fullmatch(r"\[?([\w.:-]+?)\]?(?::([0-9]{1,5}))?", settings.get("rdzv_endpoint", "")):
         hint = hint._replace(host=endpoint[1], port=whole_number(endpoint[2]) or TORCH_PORT)

@@ -23,6 +23,8 @@ Manifest = dict[str, Any]
 
 
 class Workload(NamedTuple):
+    """What `supervise kube` was asked for."""
+
     name: str
     image: str
     nodes: int

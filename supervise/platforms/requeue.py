@@ -14,7 +14,9 @@ WAIT_FAR_FROM_THE_LIMIT = 120.0
 REQUEUE_TAKES = 15.0  # after the job's grace: the supervisors agree, write the run and ask SLURM
 
 
-class Why(str, Enum):
+class RequeueReason(str, Enum):
+    """Why a job would be requeued."""
+
     TIME_LIMIT = "the time limit"
     PREEMPTION = "preemption"
     WARNING = "the warning signal"
@@ -25,21 +27,21 @@ def max_requeues(options: Options) -> int:
     return DEFAULT_MAX_REQUEUES if options.max_requeues is None else options.max_requeues
 
 
-def reason_to_requeue(kind: EndKind | None, exit_code: int, state: JobState, told: bool) -> Why | None:
+def reason_to_requeue(kind: EndKind | None, exit_code: int, state: JobState, told: bool) -> RequeueReason | None:
     """`told`: a rank handled SLURM's warning, so that even exit 0 may mean "saved and left"."""
     if kind is EndKind.REFUSED or (kind is EndKind.FINISHED and not told):
         return None
     if state.timed_out:
-        return Why.TIME_LIMIT
+        return RequeueReason.TIME_LIMIT
     if state.state != "RUNNING":  # cancelled, or already requeued: by SLURM, by Lightning, by a peer
         return None
     if state.preempted:
-        return Why.PREEMPTION
+        return RequeueReason.PREEMPTION
     if kind is EndKind.SIGNALLED:  # scancel --signal, or scancel of the step
         return None
     if kind is EndKind.EXPIRING or (told and exit_code != EXIT_RETRY_ELSEWHERE):
-        return Why.TIME_LIMIT if is_near(state.seconds_left) else Why.WARNING
-    return Why.FAULT if exit_code == EXIT_RETRY_ELSEWHERE else None
+        return RequeueReason.TIME_LIMIT if is_near(state.seconds_left) else RequeueReason.WARNING
+    return RequeueReason.FAULT if exit_code == EXIT_RETRY_ELSEWHERE else None
 
 
 def obstacle(state: JobState, options: Options, told: bool) -> str | None:

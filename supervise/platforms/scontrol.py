@@ -19,6 +19,8 @@ class SlurmError(Exception):
 
 
 class JobState(NamedTuple):
+    """What `scontrol show job` says."""
+
     state: str  # RUNNING; COMPLETING once it is cancelled, requeued or out of time
     timed_out: bool = False
     preempted: bool = False
@@ -55,6 +57,8 @@ def read_job_state(text: str, now: float) -> JobState:
 
 
 class Controller:
+    """SLURM's commands, for one job."""
+
     def __init__(self, job: str, environ: Mapping[str, str]) -> None:
         self._job = job
         # The user's defaults for these programs would filter or reshape their answers.

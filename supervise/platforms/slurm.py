@@ -159,12 +159,12 @@ class Slurm(Platform):
             if why is None or state.requeues > self._allocation.requeues:  # the latter: somebody else has
                 return exit_code
             obstacle = requeue.obstacle(state, self._options, told)
-            if why is requeue.Why.FAULT and not obstacle and self._has_other_work():
+            if why is requeue.RequeueReason.FAULT and not obstacle and self._has_other_work():
                 obstacle = "that would end the rest of the allocation, which still runs. Submit this part again."
             if obstacle:
                 log.info(f"not requeued after {why.value}: {obstacle}")
                 return exit_code
-            self._requeue(state, why, self._faulty_hosts(ending, verdict) if why is requeue.Why.FAULT else ())
+            self._requeue(state, why, self._faulty_hosts(ending, verdict) if why is requeue.RequeueReason.FAULT else ())
         except SlurmError as error:
             if told or exit_code == EXIT_RETRY_ELSEWHERE:
                 log.info(f"not requeued: {error}. Submit the job again to resume it.")
@@ -192,7 +192,7 @@ class Slurm(Platform):
         # On one node a GPU's fault is that node's, though the evidence may name no rank.
         return verdict.culprit_hosts or ((os.uname().nodename,) if self.topology.nnodes == 1 else ())
 
-    def _requeue(self, state: JobState, why: requeue.Why, faulty_hosts: Sequence[str]) -> None:
+    def _requeue(self, state: JobState, why: requeue.RequeueReason, faulty_hosts: Sequence[str]) -> None:
         controller, job = self._controller, self._allocation.name
         excluded, faulty = [], []
         if faulty_hosts:

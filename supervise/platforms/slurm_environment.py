@@ -23,6 +23,8 @@ _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # the batch script, salloc's shell and adopted
 
 
 class Allocation(NamedTuple):
+    """The SLURM job and step that we run in."""
+
     job: str
     requeues: int = 0
     unattended: bool = False  # in a batch script or a task, not in somebody's shell

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
     from .start import Probe
 
-_PATIENCE = 300.0  # for the watchdog to read a slow filesystem, or to stop the job
+_TIMEOUT = 300.0  # for the watchdog to read a slow filesystem, or to stop the job
 
 
 class _Stage:
@@ -46,7 +46,7 @@ def _ask(probe: Probe, framework: str, folders: list[str], rank: int, says: Any,
         "says": os.path.abspath(says) if says else says,
         **more,
     }
-    answer = probe.ask(question, _PATIENCE)
+    answer = probe.ask(question, _TIMEOUT)
     _Stage.folders, _Stage.given = folders, bool(answer.get("checkpoint"))
     return answer
 
@@ -153,7 +153,7 @@ def follow_launcher_restart(probe: Probe) -> None:
     handed, restarts = handover(), os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     if restarts == handed.get("restarts", "0"):
         return
-    if newest := probe.ask({"relaunched": restarts}, _PATIENCE):
+    if newest := probe.ask({"relaunched": restarts}, _TIMEOUT):
         old = handed.get("arguments", [])
         at = len(sys.argv) - len(old)
         if sys.argv[at:] == old:

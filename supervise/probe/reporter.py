@@ -20,7 +20,7 @@ from . import groups
 from .errors import note_error, suppress, unlogged
 
 _MAX_UNSENT_MESSAGES = 64
-_EXIT_PATIENCE = 5.0
+_EXIT_TIMEOUT = 5.0
 
 
 class Reporter:
@@ -67,12 +67,12 @@ class Reporter:
             self._unsent.append(line)
         self._flush()
 
-    def ask(self, question: dict[str, Any], patience: float) -> dict[str, Any]:
+    def ask(self, question: dict[str, Any], timeout: float) -> dict[str, Any]:
         """The watchdog's answer; empty if it gives none. It gives none when it is about to stop the job."""
         with self._asking, contextlib.suppress(queue.Empty):
             if self._running.locked():
                 self.send({"question": question})
-                deadline = time.monotonic() + patience
+                deadline = time.monotonic() + timeout
                 while (answer := self._answers.get(timeout=max(deadline - time.monotonic(), 0))).get(
                     "to", question
                 ) != question:
@@ -159,7 +159,7 @@ class Reporter:
         self._closing = True
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RD)
-        if self._running.acquire(timeout=_EXIT_PATIENCE):
+        if self._running.acquire(timeout=_EXIT_TIMEOUT):
             self.report(final=True)
             self._socket.close()
 

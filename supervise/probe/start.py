@@ -51,6 +51,8 @@ def start() -> None:
 
 
 class Probe:
+    """What the hooks in one Python process share. It connects on first use."""
+
     def __init__(self, address: str, streams: Streams) -> None:
         self.tells_saves = True
         self._address = address
@@ -67,9 +69,9 @@ class Probe:
     def note(self, note: dict[str, Any]) -> None:
         self._report(lambda reporter: reporter.send({"note": note}))
 
-    def ask(self, question: dict[str, Any], patience: float) -> dict[str, Any]:
+    def ask(self, question: dict[str, Any], timeout: float) -> dict[str, Any]:
         answer: dict[str, Any] = {}
-        self._report(lambda reporter: answer.update(reporter.ask(question, patience)))
+        self._report(lambda reporter: answer.update(reporter.ask(question, timeout)))
         return answer
 
     def count_updates(self, optimizer: Any) -> None:

@@ -12,12 +12,14 @@ if TYPE_CHECKING:
 
 # Set when PYTHONUNBUFFERED is ours, as the fallback for a Python that the probe does not reach.
 LINE_BUFFERED = "SUPERVISE_LINE_BUFFERED"
-_PATIENCE = 2.0
+_TIMEOUT = 2.0
 _PIPE_BUF = 4096  # a longer write to a full pipe is mixed with other processes' writes
 _EINVAL = 22
 
 
 class Streams:
+    """Keeps a Python's stdout and stderr behaving as they would without us."""
+
     def __init__(self, address: str) -> None:
         self._address = address
         self._owner = 0  # the process that last asked for channels of its own
@@ -32,7 +34,7 @@ class Streams:
     def take_own_channels(self, rank: int | None) -> None:
         """Under the same rank if none is given. A stream that the user redirected stays as it is."""
         self._owner = os.getpid()
-        places, replacements = self._ask(b"own" if rank is None else b"%d" % rank, (1, 2), _PATIENCE)
+        places, replacements = self._ask(b"own" if rank is None else b"%d" % rank, (1, 2), _TIMEOUT)
         for stream, place in zip((1, 2), places):
             if place < len(replacements):
                 os.dup2(replacements[place], stream)
@@ -81,7 +83,7 @@ class Streams:
         sync.__module__, sync.__doc__ = "os", plain_sync.__doc__  # so that it can still be pickled
         return sync
 
-    def _ask(self, request: bytes, shown: Sequence[int], patience: float | None) -> tuple[bytes, Sequence[int]]:
+    def _ask(self, request: bytes, shown: Sequence[int], timeout: float | None) -> tuple[bytes, Sequence[int]]:
         """The guardian's answer and the descriptors that came with it; nothing if it cannot be asked."""
         try:
             import _socket
@@ -89,7 +91,7 @@ class Streams:
 
             guardian = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
             try:
-                guardian.settimeout(patience)
+                guardian.settimeout(timeout)
                 guardian.connect(f"\0{self._address}-output")
                 rights = [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, array.array("i", shown))]
                 guardian.sendmsg([request], rights, _socket.MSG_NOSIGNAL)

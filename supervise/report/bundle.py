@@ -13,7 +13,7 @@ import msgspec
 
 from supervise.parse.masking import mask_bytes, masked_json
 from supervise.report.markdown import render_markdown
-from supervise.report.summary import Story
+from supervise.report.summary import RunSummary
 from supervise.rundir import layout
 from supervise.rundir.journal import read_members
 from supervise.rundir.reader import UNREADABLE, modified
@@ -21,7 +21,7 @@ from supervise.rundir.reader import UNREADABLE, modified
 LOG_TAIL = 4 * layout.MIB
 ALL_LOGS = 64 * layout.MIB
 JOURNAL_TAIL = 4 * layout.MIB
-MOST_FOLDERS = 10  # of each kind: the first and the newest; of the others only the verdict
+MAX_FOLDERS = 10  # of each kind: the first and the newest; of the others only the verdict
 _TOP = "supervise-run"
 # Only what supervise wrote: the directory may be shared with checkpoints and the user's own files.
 _RECORDS = (layout.RUN, layout.STATUS, f"{layout.EVENTS}.1", layout.EVENTS, f"{layout.SERIES}.1", layout.SERIES)
@@ -29,7 +29,7 @@ _LOG = re.compile(r"(rank-\d+|launcher)\.log")
 _EVIDENCE = (".json", ".txt", ".log")
 
 
-def write_bundle(target: BinaryIO, root: Path, story: Story) -> None:
+def write_bundle(target: BinaryIO, root: Path, summary: RunSummary) -> None:
     paths = [path for node in (root, *layout.numbered(root, "node").values()) for path in _members(node)]
     paths = [path for path in paths if path.is_file() and path.resolve() == root.resolve() / path.relative_to(root)]
     tail = _log_tail([path.stat().st_size for path in paths if path.parent.name.startswith("attempt-")])
@@ -40,7 +40,7 @@ def write_bundle(target: BinaryIO, root: Path, story: Story) -> None:
             member.size, member.mtime, member.mode = len(data), int(time), 0o600
             archive.addfile(member, io.BytesIO(data))
 
-        add("report.md", render_markdown(story).encode(), story.ended)
+        add("report.md", render_markdown(summary).encode(), summary.ended)
         for path in paths:
             try:
                 data = _masked(path, tail)
@@ -54,7 +54,7 @@ def _members(root: Path) -> Iterator[Path]:
     for kind in layout.FOLDER_CAPS:
         folders = list(layout.numbered(root, kind).values())
         for folder in folders:
-            if folder not in (folders[0], *folders[1 - MOST_FOLDERS :]):
+            if folder not in (folders[0], *folders[1 - MAX_FOLDERS :]):
                 yield folder / layout.VERDICT
             elif kind == "attempt":
                 yield from (path for path in sorted(folder.glob("*.log")) if _LOG.fullmatch(path.name))

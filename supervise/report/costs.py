@@ -6,13 +6,15 @@ from collections.abc import Mapping, Sequence
 import msgspec
 
 from supervise.model.decision import EndKind
-from supervise.model.run import Attempt, Incident
+from supervise.model.run import AttemptRecord, Incident
 
-_SAME_STEP_WITHIN = 1
-_MOST_CULPRITS = 8  # more than a node's worth is a symptom, not a suspect
+_SAME_STEP_TOLERANCE = 1
+_MAX_CULPRITS = 8  # more than a node's worth is a symptom, not a suspect
 
 
 class Costs(msgspec.Struct, frozen=True):
+    """The time, steps and GPU-hours that a run lost."""
+
     seconds: float  # from the first start to the end, or to now
     training_seconds: float  # from first to last progress in each attempt, less what had to be done again
     training_share: float | None
@@ -22,13 +24,15 @@ class Costs(msgspec.Struct, frozen=True):
 
 
 class Recurrence(msgspec.Struct, frozen=True):
+    """A host, GPU, rank, line or step that several incidents share."""
+
     kind: str  # "rank", "gpu", "node", "step", "line"
     value: str
     incidents: tuple[str, ...]
     advice: str
 
 
-def steps_lost(attempt: Attempt, following: Attempt | None, first_steps: Mapping[int, int]) -> int | None:
+def steps_lost(attempt: AttemptRecord, following: AttemptRecord | None, first_steps: Mapping[int, int]) -> int | None:
     """How far the next attempt went back. `first_steps` holds the first step seen in each attempt."""
     if attempt.last_step is None or following is None:
         return None
@@ -36,7 +40,7 @@ def steps_lost(attempt: Attempt, following: Attempt | None, first_steps: Mapping
     return None if start is None else max(attempt.last_step - start, 0)
 
 
-def count_costs(attempts: Sequence[Attempt], first_steps: Mapping[int, int], end: float, broken: bool) -> Costs:
+def count_costs(attempts: Sequence[AttemptRecord], first_steps: Mapping[int, int], end: float, broken: bool) -> Costs:
     """A failure costs the stall, the stop, the next start-up and the steps done again. Time in a queue is free.
 
     `broken` says that the last attempt has failed although it has no ending.
@@ -79,12 +83,12 @@ def find_recurrences(incidents: Sequence[Incident], many_hosts: bool) -> list[Re
     for incident in incidents:
         marks = [("line", incident.where)] if incident.where else []
         if incident.step is not None:
-            near = range(incident.step - _SAME_STEP_WITHIN, incident.step + _SAME_STEP_WITHIN + 1)
+            near = range(incident.step - _SAME_STEP_TOLERANCE, incident.step + _SAME_STEP_TOLERANCE + 1)
             step = next((steps[step] for step in near if step in steps), None)
             marks.append(("step", str(steps.setdefault(incident.step, incident.step) if step is None else step)))
         hosts = incident.culprit_hosts if many_hosts else ()
         for kind, culprits in (("rank", incident.culprit_ranks), ("gpu", incident.culprit_gpus), ("node", hosts)):
-            if len(culprits) <= _MOST_CULPRITS:
+            if len(culprits) <= _MAX_CULPRITS:
                 marks += [(kind, str(culprit)) for culprit in dict.fromkeys(culprits)]
         for mark in marks:
             seen[mark].append(incident.folder)
@@ -92,7 +96,7 @@ def find_recurrences(incidents: Sequence[Incident], many_hosts: bool) -> list[Re
     return sorted(found, key=lambda one: (-len(one.incidents), list(_ADVICE).index(one.kind)))
 
 
-def _start_step(attempt: Attempt, first_steps: Mapping[int, int]) -> int | None:
+def _start_step(attempt: AttemptRecord, first_steps: Mapping[int, int]) -> int | None:
     if attempt.checkpoint and attempt.checkpoint.exact and attempt.checkpoint.step is not None:
         return attempt.checkpoint.step
     first = attempt.resumed_at or first_steps.get(attempt.number)

@@ -10,9 +10,9 @@ from supervise.model.verdict import Citation, StackGroup, Verdict
 from supervise.parse.masking import mask
 from supervise.report.wording import name_ranks
 
-MOST_GROUPS = 24
-MOST_RANKS = 65_536
-MOST_CITATIONS = 30
+MAX_GROUPS = 24
+MAX_RANKS = 65_536
+MAX_CITATIONS = 30
 CONTEXT = 3
 LAST_LINES = 6
 # The start of a frame's path: down to the package, or else to the file's own folder.
@@ -33,6 +33,8 @@ class Band(NamedTuple):
 
 
 class Cell(NamedTuple):
+    """One rank in the grid."""
+
     rank: int
     band: int
     style: str
@@ -51,23 +53,27 @@ class Branch:
     children: list["Branch"] = field(default_factory=list)
 
 
-class Line(NamedTuple):
+class NumberedLine(NamedTuple):
+    """A line of a cited file."""
+
     number: int
     text: str
     cited: bool
 
 
-class Excerpt(NamedTuple):
+class CitedLines(NamedTuple):
+    """The cited lines of one file, with those around them."""
+
     source: str
-    lines: list[Line]
+    lines: list[NumberedLine]
 
 
 def shown_groups(verdict: Verdict) -> list[StackGroup]:
     """The suspects, then the largest. Half of the places are kept for each."""
     by_size = sorted(verdict.stack_groups, key=lambda group: -_size(group))
     others = [group for group in by_size if not group.suspect]
-    suspects = [group for group in by_size if group.suspect][: max(MOST_GROUPS // 2, MOST_GROUPS - len(others))]
-    return (suspects + others)[:MOST_GROUPS]
+    suspects = [group for group in by_size if group.suspect][: max(MAX_GROUPS // 2, MAX_GROUPS - len(others))]
+    return (suspects + others)[:MAX_GROUPS]
 
 
 def rank_grid(verdict: Verdict, hosts: Mapping[int, str], world_size: int) -> tuple[list[Band], list[Cell]]:
@@ -81,7 +87,7 @@ def rank_grid(verdict: Verdict, hosts: Mapping[int, str], world_size: int) -> tu
     stacked = {rank for group in verdict.stack_groups for rank in group.ranks}
     culprits = set(verdict.culprit_ranks)
     known = {
-        rank for rank in (*stacked, *culprits, *hosts, *range(min(world_size, MOST_RANKS))) if 0 <= rank < MOST_RANKS
+        rank for rank in (*stacked, *culprits, *hosts, *range(min(world_size, MAX_RANKS))) if 0 <= rank < MAX_RANKS
     }
     for ranks, style, doing in (
         (culprits - stacked, "odd", "no stack was taken"),
@@ -100,10 +106,10 @@ def stack_tree(verdict: Verdict) -> list[Branch]:
     return _branches([pair for pair in zip(groups, _styles(groups), strict=True) if pair[0].frames], 0)
 
 
-def excerpts(citations: Sequence[Citation], text_of: Callable[[str], str]) -> Iterator[Excerpt]:
+def excerpts(citations: Sequence[Citation], text_of: Callable[[str], str]) -> Iterator[CitedLines]:
     """Cited lines that lie close together share one excerpt."""
     by_source: dict[str, dict[int, str]] = {}
-    for citation in citations[:MOST_CITATIONS]:
+    for citation in citations[:MAX_CITATIONS]:
         by_source.setdefault(citation.source, {})[citation.line] = citation.text
     for source, cited in by_source.items():
         text = text_of(source)
@@ -112,14 +118,16 @@ def excerpts(citations: Sequence[Citation], text_of: Callable[[str], str]) -> It
         near = {line + offset for line in cited for offset in range(-CONTEXT, CONTEXT + 1)}
         numbers = sorted({number for number in near if 0 < number <= len(lines)} | cited.keys())
         whole = ((number, lines[number - 1] if 0 < number <= len(lines) else cited[number]) for number in numbers)
-        yield Excerpt(source, [Line(number, _fit(line, cited.get(number)), number in cited) for number, line in whole])
+        yield CitedLines(
+            source, [NumberedLine(number, _fit(line, cited.get(number)), number in cited) for number, line in whole]
+        )
 
 
-def last_words(source: str, text: str) -> Iterator[Excerpt]:
+def last_words(source: str, text: str) -> Iterator[CitedLines]:
     """The end of a suspect's log, which often shows what it was about to do."""
     if text.strip():
         lines = list(enumerate(mask(text).rstrip().split("\n"), 1))[-LAST_LINES:]
-        yield Excerpt(source, [Line(number, _fit(line, None), False) for number, line in lines])
+        yield CitedLines(source, [NumberedLine(number, _fit(line, None), False) for number, line in lines])
 
 
 def _fit(line: str, cited: str | None) -> str:

@@ -7,33 +7,33 @@ from collections.abc import Iterator
 from supervise.diagnose.wording import shorten
 from supervise.model.run import job_name
 from supervise.parse.masking import printable, without_mentions
-from supervise.report.summary import Case, Story
+from supervise.report.summary import IncidentSummary, RunSummary
 from supervise.report.wording import clock, cost_figures, name_culprits, name_ranks, tell_recurrence
 
-_MOST_GROUPS = 12
+_MAX_GROUPS = 12
 
 
-def render_markdown(story: Story) -> str:
-    return "\n\n".join(block for block in _blocks(story) if block) + "\n"
+def render_markdown(summary: RunSummary) -> str:
+    return "\n\n".join(block for block in _blocks(summary) if block) + "\n"
 
 
-def _blocks(story: Story) -> Iterator[str]:
-    yield f"# supervise report: {_text(job_name(story.command))}"
-    yield f"**{_text(story.outcome)}**"
-    facts = [f"Command: {_code(shlex.join(story.command))}"] if story.command else []
-    facts.append(f"Run: {_code(story.run_dir)}" + (f" on {_text(story.host)}" if story.host else ""))
-    facts.append("Time: " + ", ".join(f"{figure} {label}" for figure, label in cost_figures(story.costs)))
-    facts += [f"Pattern: {_text(tell_recurrence(found, len(story.incidents)))}" for found in story.recurrences]
-    yield _bullets([*facts, *(f"Missing: {_text(gap)}" for gap in story.gaps)])
-    for case in reversed(story.cases):
+def _blocks(summary: RunSummary) -> Iterator[str]:
+    yield f"# supervise report: {_text(job_name(summary.command))}"
+    yield f"**{_text(summary.outcome)}**"
+    facts = [f"Command: {_code(shlex.join(summary.command))}"] if summary.command else []
+    facts.append(f"Run: {_code(summary.run_dir)}" + (f" on {_text(summary.host)}" if summary.host else ""))
+    facts.append("Time: " + ", ".join(f"{figure} {label}" for figure, label in cost_figures(summary.costs)))
+    facts += [f"Pattern: {_text(tell_recurrence(found, len(summary.incidents)))}" for found in summary.recurrences]
+    yield _bullets([*facts, *(f"Missing: {_text(gap)}" for gap in summary.gaps)])
+    for case in reversed(summary.cases):
         yield from _case(case)
-    if story.timeline:
+    if summary.timeline:
         yield "## Timeline"
-        rows = [(clock(moment.time), _text(moment.text)) for moment in story.timeline]
-        yield _table((f"Time ({clock(story.ended, '%Z')})", "What happened"), rows)
+        rows = [(clock(entry.time), _text(entry.text)) for entry in summary.timeline]
+        yield _table((f"Time ({clock(summary.ended, '%Z')})", "What happened"), rows)
 
 
-def _case(case: Case) -> Iterator[str]:
+def _case(case: IncidentSummary) -> Iterator[str]:
     verdict = case.verdict
     yield f"## {_text(case.folder)}: {verdict.cause.value} ({verdict.confidence} confidence)"
     yield _text(verdict.summary)
@@ -46,7 +46,7 @@ def _case(case: Case) -> Iterator[str]:
         *(("Not captured", _text(missing)) for missing in verdict.missing),
     )
     yield _bullets([f"{label}: {text}" for label, text in facts if text])
-    if groups := [group for group in verdict.stack_groups if group.ranks][:_MOST_GROUPS]:
+    if groups := [group for group in verdict.stack_groups if group.ranks][:_MAX_GROUPS]:
         rows = [(name_ranks(group.ranks), _text(group.doing), _text(group.where or "")) for group in groups]
         yield _table(("Ranks", "Doing", "Where"), rows)
     if verdict.evidence:

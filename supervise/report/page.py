@@ -22,7 +22,7 @@ from supervise.report.figures import (
     Band,
     Branch,
     Cell,
-    Excerpt,
+    CitedLines,
     excerpts,
     last_words,
     rank_grid,
@@ -30,24 +30,26 @@ from supervise.report.figures import (
     stack_tree,
 )
 from supervise.report.plots import plots_of
-from supervise.report.summary import Case, Story, read_series
+from supervise.report.summary import IncidentSummary, RunSummary, read_series
 from supervise.rundir import layout
 from supervise.rundir.reader import UNREADABLE, read_bytes
 
-MOST_IN_FULL = 6  # earlier incidents keep their verdict, without grid, tree and evidence
-MOST_CASES = 100
-MOST_MOMENTS = 300
+MAX_IN_FULL = 6  # earlier incidents keep their verdict, without grid, tree and evidence
+MAX_CASES = 100
+MAX_ENTRIES = 300
 _LONGEST_TEXT = 2000
 
 
-class Exhibit(NamedTuple):
+class VerdictView(NamedTuple):
+    """What the page shows of one verdict."""
+
     verdict: Verdict
-    case: Case | None = None
+    case: IncidentSummary | None = None
     bands: list[Band] = []
     cells: list[Cell] = []
     tree: list[Branch] = []
     groups_left_out: int = 0
-    excerpts: list[Excerpt] = []
+    excerpts: list[CitedLines] = []
 
 
 # Only as much of captures.json as the grid needs: the rest is large, and is skipped unparsed.
@@ -73,28 +75,28 @@ def write_verdict_page(target: Path, verdict: Verdict, texts: Mapping[str, str])
     """`texts` holds, by source, what the verdict's citations count their lines in."""
     verdict = mask_record(verdict)
     exhibit = _exhibit(verdict, None, [], lambda source: texts.get(source, ""))
-    _write(target, title=verdict.cause.value, story=None, latest=exhibit, earlier=[], plots=[])
+    _write(target, title=verdict.cause.value, summary=None, latest=exhibit, earlier=[], plots=[])
 
 
-def write_run_page(target: Path, story: Story) -> None:
-    root = story.root
-    cases = story.cases[::-1][:MOST_CASES]
-    exhibits = [_stored_exhibit(root / case.folder, case) for case in cases[:MOST_IN_FULL]]
-    exhibits += [Exhibit(case.verdict, case) for case in cases[MOST_IN_FULL:]]
+def write_run_page(target: Path, summary: RunSummary) -> None:
+    root = summary.root
+    cases = summary.cases[::-1][:MAX_CASES]
+    exhibits = [_stored_exhibit(root / case.folder, case) for case in cases[:MAX_IN_FULL]]
+    exhibits += [VerdictView(case.verdict, case) for case in cases[MAX_IN_FULL:]]
     _write(
         target,
-        title=job_name(story.command),
-        story=story,
-        command=shlex.join(story.command),
+        title=job_name(summary.command),
+        summary=summary,
+        command=shlex.join(summary.command),
         latest=exhibits[0] if exhibits else None,
         earlier=exhibits[1:],
         shown={case.folder for case in cases},
-        plots=list(plots_of(story, read_series(root))),
-        moments=story.timeline[-MOST_MOMENTS:],
+        plots=list(plots_of(summary, read_series(root))),
+        entries=summary.timeline[-MAX_ENTRIES:],
     )
 
 
-def _stored_exhibit(folder: Path, case: Case) -> Exhibit:
+def _stored_exhibit(folder: Path, case: IncidentSummary) -> VerdictView:
     def text_of(source: str) -> str:
         if source.endswith(".json"):  # a citation of the records spells them out itself
             return ""
@@ -111,7 +113,9 @@ def _stored_exhibit(folder: Path, case: Case) -> Exhibit:
     return _exhibit(case.verdict, case, nodes, text_of)
 
 
-def _exhibit(verdict: Verdict, case: Case | None, nodes: list[_Node], text_of: Callable[[str], str]) -> Exhibit:
+def _exhibit(
+    verdict: Verdict, case: IncidentSummary | None, nodes: list[_Node], text_of: Callable[[str], str]
+) -> VerdictView:
     hosts = {one.process.rank: node.host for node in nodes for one in node.processes if one.process.rank is not None}
     bands, cells = rank_grid(verdict, hosts, max((node.world_size or 0 for node in nodes), default=0))
     left_out = len(verdict.stack_groups) - len(shown_groups(verdict))
@@ -119,7 +123,7 @@ def _exhibit(verdict: Verdict, case: Case | None, nodes: list[_Node], text_of: C
     for source in (f"logs/rank-{rank}.log" for rank in verdict.culprit_ranks[:2]):
         if all(excerpt.source != source for excerpt in cited):
             cited += last_words(source, text_of(source))
-    return Exhibit(verdict, case, bands, cells, stack_tree(verdict), left_out, cited)
+    return VerdictView(verdict, case, bands, cells, stack_tree(verdict), left_out, cited)
 
 
 def _write(target: Path, **values: Any) -> None:

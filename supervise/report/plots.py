@@ -6,21 +6,25 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from supervise.model.status import Point
-from supervise.report.summary import Story
+from supervise.report.summary import RunSummary
 from supervise.report.wording import clock
 
 COLUMNS = 600
-MOST_MARKS = 200
+MAX_MARKS = 200
 _LABEL_GAP = 2.5  # percent of the width
 
 
 class Mark(NamedTuple):
+    """An incident on a plot's time axis."""
+
     x: float
     label: str  # empty where it would overlap the next
     folder: str
 
 
 class Plot(NamedTuple):
+    """One series, ready to draw."""
+
     title: str
     description: str
     path: str
@@ -29,15 +33,15 @@ class Plot(NamedTuple):
     marks: list[Mark]
 
 
-def plots_of(story: Story, points: Sequence[Point]) -> Iterator[Plot]:
+def plots_of(summary: RunSummary, points: Sequence[Point]) -> Iterator[Plot]:
     """A quantity that was never read gets no plot."""
-    times = [point.time for point in points] + [case.time for case in story.incidents]
+    times = [point.time for point in points] + [case.time for case in summary.incidents]
     if len(points) < 2 or max(times) <= min(times):
         return
     start, span = min(times), max(times) - min(times)
     form = "%H:%M:%S" if span < 600 else "%H:%M" if span < 86400 else "%b %d %H:%M"
     x_ticks = [(share * 100, clock(start + share * span, form)) for share in (0, 0.25, 0.5, 0.75, 1)]
-    marks = _marks([((case.time - start) / span * 100, case.folder) for case in story.incidents[-MOST_MARKS:]])
+    marks = _marks([((case.time - start) / span * 100, case.folder) for case in summary.incidents[-MAX_MARKS:]])
     for title, name, unit in (
         ("Step", "step", ""),
         ("Mean GPU use", "utilisation", "%"),

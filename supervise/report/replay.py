@@ -19,7 +19,7 @@ from supervise.rundir import layout
 from supervise.rundir.journal import read_journal
 from supervise.rundir.reader import read_record
 
-MOST_STALLS = 20
+MAX_STALLS = 20
 _LATE_START = 120.0
 _OUTCOMES = {
     "recovered": "then the job went on by itself",
@@ -31,14 +31,16 @@ _OUTCOMES = {
 }
 
 
-class Hindsight(msgspec.Struct, frozen=True):
+class ReplayReport(msgspec.Struct, frozen=True):
+    """A replay, with the limits that were recorded and those that were tried."""
+
     recorded: Policy
     tried: Policy
     result: Replay
     caveats: tuple[str, ...]
 
 
-def replay_run(root: Path, changes: Mapping[str, Any]) -> Hindsight:
+def replay_run(root: Path, changes: Mapping[str, Any]) -> ReplayReport:
     """Limits that are not among `changes` stay as they were recorded."""
     run = read_record(root / layout.RUN, Run) or Run(command=())
     policies: dict[Policy, Policy] = {}
@@ -55,29 +57,34 @@ def replay_run(root: Path, changes: Mapping[str, Any]) -> Hindsight:
     caveats = list(_caveats(result, run))
     if len(policies) > 1:
         caveats.append("The run's limits changed between attempts; the latest are shown.")
-    return Hindsight(*list(policies.items())[-1], result, tuple(caveats))
+    return ReplayReport(*list(policies.items())[-1], result, tuple(caveats))
 
 
-def hindsight_json(hindsight: Hindsight) -> bytes:
-    limits = {name: msgspec.structs.asdict(getattr(hindsight, name)) for name in ("recorded", "tried")}
-    fields = {"schema": layout.SCHEMA, **limits, **msgspec.to_builtins(hindsight.result), "caveats": hindsight.caveats}
+def replay_report_json(replay_report: ReplayReport) -> bytes:
+    limits = {name: msgspec.structs.asdict(getattr(replay_report, name)) for name in ("recorded", "tried")}
+    fields = {
+        "schema": layout.SCHEMA,
+        **limits,
+        **msgspec.to_builtins(replay_report.result),
+        "caveats": replay_report.caveats,
+    }
     return msgspec.json.format(msgspec.json.encode(mask_data(fields)))
 
 
-def render_hindsight(hindsight: Hindsight) -> str:
-    result = hindsight.result
+def render_replay_report(replay_report: ReplayReport) -> str:
+    result = replay_report.result
     span = spell((result.last or 0) - (result.first or 0))
     lines = [
         _conclusion(result),
         f"  Journal   {count(result.samples, 'sample')} over {span}, from {clock(result.first or 0)}",
-        f"  Recorded  {_flags(hindsight.recorded)}",
-        f"  Tried     {_flags(hindsight.tried)}",
+        f"  Recorded  {_flags(replay_report.recorded)}",
+        f"  Tried     {_flags(replay_report.tried)}",
     ]
-    weightiest = sorted(result.stalls, key=lambda stall: (stall.stop_after is None, -stall.seconds))[:MOST_STALLS]
+    weightiest = sorted(result.stalls, key=lambda stall: (stall.stop_after is None, -stall.seconds))[:MAX_STALLS]
     for stall in sorted(weightiest, key=lambda stall: stall.began):
         lines += ["", *_tell_stall(stall)]
-    if len(result.stalls) > MOST_STALLS:
-        lines += ["", f"--json has {count(len(result.stalls) - MOST_STALLS, 'stall')} more."]
+    if len(result.stalls) > MAX_STALLS:
+        lines += ["", f"--json has {count(len(result.stalls) - MAX_STALLS, 'stall')} more."]
     lines += [
         "",
         "The longest that the job came out of by itself; set each limit well above its figure:",
@@ -85,7 +92,7 @@ def render_hindsight(hindsight: Hindsight) -> str:
         f"  {spell(result.longest_stall):>7}  with no progress (--busy-timeout, --dump-after)",
         f"  {spell(result.longest_startup_quiet):>7}  with no sign of life during start-up (--startup-timeout)",
     ]
-    lines += ["", *hindsight.caveats] if hindsight.caveats else []
+    lines += ["", *replay_report.caveats] if replay_report.caveats else []
     return printable("\n".join(mask_data(lines)))
 
 

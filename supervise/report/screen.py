@@ -11,11 +11,11 @@ from rich.text import Text
 
 from supervise.diagnose.wording import shorten
 from supervise.parse.masking import printable
-from supervise.report.summary import Case, Moment, Story
+from supervise.report.summary import IncidentSummary, RunSummary, TimelineEntry
 from supervise.report.wording import clock, cost_figures, count, name_culprits, tell_recurrence
 
-MOST_MOMENTS = 12
-MOST_VERDICTS = 3
+MAX_ENTRIES = 12
+MAX_VERDICTS = 3
 _COLOURS = {"finished": "green", "running": "cyan", "signalled": "yellow", "expiring": "yellow"}
 _MINOR = ("dump", "warning", "snooze")
 
@@ -34,35 +34,35 @@ def shown(text: str, style: str = "", most: int = 600) -> Text:
     return Text(printable(shorten(" ".join(text.split()), most)), style=style)
 
 
-def print_story(story: Story) -> None:
+def print_summary(summary: RunSummary) -> None:
     console = terminal()
     with console.capture() as captured:
-        console.print(Group(*_parts(story)))
+        console.print(Group(*_parts(summary)))
     print("\n".join(line.rstrip() for line in captured.get().splitlines()))
 
 
-def _parts(story: Story) -> Iterator[RenderableType]:
-    yield shown(story.outcome, f"bold {_COLOURS.get(story.state, 'red')}")
-    rows = [("Command", shown(shlex.join(story.command), most=200))] if story.command else []
-    rows.append(("Run", shown(story.run_dir + (f" on {story.host}" if story.host else ""))))
-    rows.append(("Time", Text(", ".join(f"{figure} {label}" for figure, label in cost_figures(story.costs)))))
-    for found in story.recurrences[:4]:
-        rows.append(("Pattern", shown(tell_recurrence(found, len(story.incidents)), "yellow")))
-    if len(story.incidents) > 1 and not story.recurrences:
+def _parts(summary: RunSummary) -> Iterator[RenderableType]:
+    yield shown(summary.outcome, f"bold {_COLOURS.get(summary.state, 'red')}")
+    rows = [("Command", shown(shlex.join(summary.command), most=200))] if summary.command else []
+    rows.append(("Run", shown(summary.run_dir + (f" on {summary.host}" if summary.host else ""))))
+    rows.append(("Time", Text(", ".join(f"{figure} {label}" for figure, label in cost_figures(summary.costs)))))
+    for found in summary.recurrences[:4]:
+        rows.append(("Pattern", shown(tell_recurrence(found, len(summary.incidents)), "yellow")))
+    if len(summary.incidents) > 1 and not summary.recurrences:
         rows.append(("Pattern", Text("No rank, GPU, node or step recurs.")))
-    yield _grid([*rows, *(("Missing", shown(gap)) for gap in story.gaps)])
-    yield from _verdicts(story)
-    if story.timeline:
-        yield Text(f"\nTimeline ({clock(story.ended, '%Z')})", style="bold")
-        yield _grid(list(_timeline(story.timeline)))
+    yield _grid([*rows, *(("Missing", shown(gap)) for gap in summary.gaps)])
+    yield from _verdicts(summary)
+    if summary.timeline:
+        yield Text(f"\nTimeline ({clock(summary.ended, '%Z')})", style="bold")
+        yield _grid(list(_timeline(summary.timeline)))
 
 
-def _verdicts(story: Story) -> Iterator[RenderableType]:
+def _verdicts(summary: RunSummary) -> Iterator[RenderableType]:
     """Newest first. Incidents with the same cause, culprit and line are told once."""
-    alike: dict[object, list[Case]] = {}
-    for case in reversed(story.cases):
+    alike: dict[object, list[IncidentSummary]] = {}
+    for case in reversed(summary.cases):
         alike.setdefault((case.verdict.cause, case.verdict.culprit_ranks, case.verdict.where), []).append(case)
-    for place, (case, *earlier) in enumerate(list(alike.values())[:MOST_VERDICTS]):
+    for place, (case, *earlier) in enumerate(list(alike.values())[:MAX_VERDICTS]):
         verdict = case.verdict
         again = f" ({count(len(earlier), 'earlier incident')} like it)" if earlier else ""
         yield Text.assemble(
@@ -72,20 +72,20 @@ def _verdicts(story: Story) -> Iterator[RenderableType]:
         rows += [("Error", verdict.first_error), *(("Next", step) for step in verdict.next_steps[: 1 if place else 3])]
         rows += [("Profile", path) for path in verdict.profiles[:2]]
         yield _grid([(label, shown(text)) for label, text in rows if text])
-    if rest := sum(map(len, list(alike.values())[MOST_VERDICTS:])):
+    if rest := sum(map(len, list(alike.values())[MAX_VERDICTS:])):
         yield Text(f"\n{count(rest, 'earlier incident')}: see --markdown or --html.", style="dim")
 
 
-def _timeline(moments: Sequence[Moment]) -> Iterator[tuple[str, Text]]:
-    kept = list(moments)
-    if len(kept) > MOST_MOMENTS:
-        kept = [moment for moment in moments if moment.kind not in _MINOR] or kept
-    if len(kept) > MOST_MOMENTS:
-        kept = kept[:1] + kept[1 - MOST_MOMENTS :]
-    for moment in kept:
-        yield clock(moment.time), shown(moment.text, "red" if moment.kind == "incident" else "", most=200)
-    if len(kept) < len(moments):
-        yield "", Text(f"{len(moments) - len(kept)} more: see --markdown or --html.", style="dim")
+def _timeline(entries: Sequence[TimelineEntry]) -> Iterator[tuple[str, Text]]:
+    kept = list(entries)
+    if len(kept) > MAX_ENTRIES:
+        kept = [entry for entry in entries if entry.kind not in _MINOR] or kept
+    if len(kept) > MAX_ENTRIES:
+        kept = kept[:1] + kept[1 - MAX_ENTRIES :]
+    for entry in kept:
+        yield clock(entry.time), shown(entry.text, "red" if entry.kind == "incident" else "", most=200)
+    if len(kept) < len(entries):
+        yield "", Text(f"{len(entries) - len(kept)} more: see --markdown or --html.", style="dim")
 
 
 def _grid(rows: Sequence[tuple[str, Text]]) -> Table:

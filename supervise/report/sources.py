@@ -18,7 +18,7 @@ from supervise.diagnose.gather import RankRecords, from_captures, from_readings,
 from supervise.diagnose.verdict import diagnose
 from supervise.errors import SuperviseError
 from supervise.model.capture import Capture
-from supervise.model.evidence import Speaker, Stacks
+from supervise.model.evidence import ProcessRef, Stacks
 from supervise.model.verdict import Citation, Verdict
 from supervise.parse import pyspy
 from supervise.parse.decoding import BLOCK, decode
@@ -27,7 +27,7 @@ from supervise.parse.masking import mask_record
 from supervise.parse.prefixes import NOBODY
 from supervise.parse.recorder import read_records
 
-MOST_FILES = 100_000
+MAX_FILES = 100_000
 LARGEST_DUMP = 256 << 20  # JSON and pickles are read whole; text is streamed and has no limit
 LARGEST_SHOWN = 8 << 20  # of the texts that a page quotes from
 _NO_LOG = re.compile(r"\.(?:pth?|bin|ckpt|safetensors|distcp|np[yz]|arrow|parquet|nsys-rep|so|pyc?|md|html|png|jpg)$")
@@ -71,9 +71,9 @@ class Sources:
     def _read_folder(self, folder: str) -> None:
         folder = os.path.join(folder, "")
         found = (os.path.join(top, name) for top, _, names in os.walk(folder) for name in names)
-        paths = list(itertools.islice(found, MOST_FILES + 1))
-        if len(paths) > MOST_FILES:
-            raise SuperviseError(f"{folder} holds over {MOST_FILES} files.", "Give the folder with the job's logs.")
+        paths = list(itertools.islice(found, MAX_FILES + 1))
+        if len(paths) > MAX_FILES:
+            raise SuperviseError(f"{folder} holds over {MAX_FILES} files.", "Give the folder with the job's logs.")
         for name in _choose([path.removeprefix(folder) for path in paths if os.path.isfile(path)]):
             try:
                 with open(folder + name, "rb") as file:
@@ -104,7 +104,7 @@ class Sources:
         members: dict[str, Sources] = {}
         try:
             with tarfile.open(fileobj=stream, mode="r|") as archive:
-                for member in itertools.islice(archive, MOST_FILES):
+                for member in itertools.islice(archive, MAX_FILES):
                     file = archive.extractfile(member) if member.isfile() and _may_tell(member.name) else None
                     if file:
                         members[member.name] = Sources(self.keep_texts)
@@ -141,7 +141,7 @@ class Sources:
                 self._read_pyspy(data, name)
             else:
                 rank = re.search(r"(\d{1,7})(?:\.(?:json|pkl|pickle|gz))*$", name)
-                self.records.append((Speaker(int(rank[1]) if rank else None), name, read_records(data)))
+                self.records.append((ProcessRef(int(rank[1]) if rank else None), name, read_records(data)))
                 if not rank:
                     self._note(f"whose records {name} holds: a Flight Recorder file's name must end with its rank")
         except ValueError as error:
@@ -155,7 +155,7 @@ class Sources:
         processes = {pid: threads for dump in dumps for pid, threads in pyspy.read_processes(dump).items()}
         rank = _owner(name).rank if len(processes) == 1 else None
         cites = {pid: Citation(name, 1, f"the stacks of pid {pid}") for pid in processes}
-        self.readings.append(Reading([Stacks(Speaker(rank, pid=pid), cites[pid], processes[pid]) for pid in cites]))
+        self.readings.append(Reading([Stacks(ProcessRef(rank, pid=pid), cites[pid], processes[pid]) for pid in cites]))
 
     def _read_captures(self, data: bytes, name: str) -> None:
         try:
@@ -208,12 +208,12 @@ def _choose(names: list[str]) -> list[str]:
     return [name for name in names if number(name, "attempt[-_]") in (newest, -1)]
 
 
-def _owner(name: str) -> Speaker:
+def _owner(name: str) -> ProcessRef:
     """Files that are one rank's: rank-3.log, or attempt_0/3/stderr.log from torchrun --log-dir."""
     if found := re.search(r"(?:^|/)rank[-_]?(\d{1,7})(?:\.\w{1,8}){1,2}$", name):
-        return Speaker(int(found[1]))
+        return ProcessRef(int(found[1]))
     found = re.search(r"attempt_\d+/(\d{1,3})/\w+\.(?:log|json)$", name)
-    return Speaker(local_rank=int(found[1])) if found else NOBODY
+    return ProcessRef(local_rank=int(found[1])) if found else NOBODY
 
 
 def _chunks(read: Callable[[int], bytes], name: str, notes: list[str]) -> Iterator[bytes]:

@@ -24,7 +24,9 @@ _PHASE_COLOURS = {"running": "green", "finished": "green", "starting": "cyan", "
 _STATE_COLOURS = {"running": "", "starting": "", "waiting": "dim", "idle": "red", "stopped": "red", "exited": "red"}
 
 
-class Roster(msgspec.Struct, frozen=True):
+class StatusView(msgspec.Struct, frozen=True):
+    """What `supervise status` shows."""
+
     run_dir: str
     live: bool
     state: str  # the phase of a live run; else as in a report
@@ -37,41 +39,41 @@ class Roster(msgspec.Struct, frozen=True):
         return msgspec.json.encode({name: fields[name] for name in fields if name not in ("status", "closed", "phase")})
 
 
-def read_roster(root: Path) -> Roster:
+def read_status_view(root: Path) -> StatusView:
     live = is_held(root)
     run = read_record(root / layout.RUN, Run) or Run(command=())
     status = read_record(root / layout.STATUS, Status) or Status(host=run.host)
     state = run.state if run.state != "running" else status.phase if live else "interrupted"
     name = str(root).encode(errors="backslashreplace").decode()
-    return Roster(name, live and run.state == "running", state, run.exit_code, len(run.incidents), status)
+    return StatusView(name, live and run.state == "running", state, run.exit_code, len(run.incidents), status)
 
 
-def render_roster(roster: Roster, most_lines: int | None = None) -> Text:
+def render_status_view(status_view: StatusView, most_lines: int | None = None) -> Text:
     """Where the ranks do not fit, those in the rarest state stay."""
-    lines = _heading(roster)
-    ranks = list(roster.status.ranks)
+    lines = _heading(status_view)
+    ranks = list(status_view.status.ranks)
     states = Counter(rank.state for rank in ranks)
     room = len(ranks) if most_lines is None else max(most_lines - len(lines) - 4, 1)
     if len(ranks) > room:
         ranks = sorted(sorted(ranks, key=lambda rank: states[rank.state])[:room], key=lambda rank: rank.rank)
     if ranks:
         lines += [Text(), *_table(ranks)]
-    if len(roster.status.ranks) > min(room, 16):
+    if len(status_view.status.ranks) > min(room, 16):
         tally = ", ".join(f"{number:,} {state}" for state, number in states.most_common())
-        lines.append(shown(f"{count(len(roster.status.ranks), 'rank')}: {tally}.", "dim"))
+        lines.append(shown(f"{count(len(status_view.status.ranks), 'rank')}: {tally}.", "dim"))
     return Text("\n", no_wrap=True, overflow="ellipsis").join(lines)
 
 
-def _heading(roster: Roster) -> list[Text]:
-    status = roster.status
+def _heading(status_view: StatusView) -> list[Text]:
+    status = status_view.status
     facts = [f"attempt {status.attempt}"]
     facts += [] if status.step is None else [f"step {status.step}"]
-    facts += [count(roster.incidents, "incident")] if roster.incidents else []
-    facts += [] if roster.exit_code is None else [f"exit code {roster.exit_code}"]
-    state = shown(roster.state.upper(), f"bold {_PHASE_COLOURS.get(roster.state, 'yellow')}")
-    lines = [Text.assemble(state, f"  {', '.join(facts)}  ", shown(roster.run_dir, "dim"))]
-    if not roster.live:
-        gone = "Its supervisor was killed, or cannot be heard from here. " * (roster.state == "interrupted")
+    facts += [count(status_view.incidents, "incident")] if status_view.incidents else []
+    facts += [] if status_view.exit_code is None else [f"exit code {status_view.exit_code}"]
+    state = shown(status_view.state.upper(), f"bold {_PHASE_COLOURS.get(status_view.state, 'yellow')}")
+    lines = [Text.assemble(state, f"  {', '.join(facts)}  ", shown(status_view.run_dir, "dim"))]
+    if not status_view.live:
+        gone = "Its supervisor was killed, or cannot be heard from here. " * (status_view.state == "interrupted")
         seen = f"Ranks are as last seen, {clock(status.sampled)}. " if status.sampled and status.ranks else ""
         return [*lines, Text(f"{gone}{seen}See supervise report.")]
     if status.phase != "running" and status.reason:

@@ -1,4 +1,4 @@
-"""A run, read from its directory and made ready to tell. `report --json` prints the Story as it is."""
+"""A run, read from its directory and made ready to tell. `report --json` prints the RunSummary as it is."""
 
 import datetime
 import time
@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from supervise.diagnose.wording import sentence
 from supervise.model.decision import EndKind
 from supervise.model.durations import format_duration
-from supervise.model.run import Attempt, Incident, Run
+from supervise.model.run import AttemptRecord, Incident, Run
 from supervise.model.status import Point, Status
 from supervise.model.verdict import Cause, Verdict
 from supervise.parse.masking import mask_record
@@ -34,7 +34,7 @@ _ENDINGS = {
 }
 
 
-class Case(msgspec.Struct, frozen=True):
+class IncidentSummary(msgspec.Struct, frozen=True):
     """An incident or a dump, with its verdict."""
 
     folder: str
@@ -44,14 +44,18 @@ class Case(msgspec.Struct, frozen=True):
     verdict: Verdict
 
 
-class Moment(msgspec.Struct, frozen=True):
+class TimelineEntry(msgspec.Struct, frozen=True):
+    """A line of the report's timeline."""
+
     time: float
     kind: str  # "start", "refused", "warning", "dump", "snooze", "incident", "end"
     text: str
     folder: str | None = None
 
 
-class Story(msgspec.Struct, frozen=True, kw_only=True):
+class RunSummary(msgspec.Struct, frozen=True, kw_only=True):
+    """All that a report shows."""
+
     schema: int = layout.SCHEMA
     run_dir: str
     command: tuple[str, ...]
@@ -62,11 +66,11 @@ class Story(msgspec.Struct, frozen=True, kw_only=True):
     started: float | None
     ended: float  # or when it was last heard of
     costs: Costs
-    attempts: tuple[Attempt, ...]
-    incidents: tuple[Case, ...]
-    dumps: tuple[Case, ...]
+    attempts: tuple[AttemptRecord, ...]
+    incidents: tuple[IncidentSummary, ...]
+    dumps: tuple[IncidentSummary, ...]
     recurrences: tuple[Recurrence, ...]
-    timeline: tuple[Moment, ...]
+    timeline: tuple[TimelineEntry, ...]
     gaps: tuple[str, ...]  # what the directory lacks
 
     @property
@@ -74,12 +78,12 @@ class Story(msgspec.Struct, frozen=True, kw_only=True):
         return Path(self.run_dir)
 
     @property
-    def cases(self) -> tuple[Case, ...]:
+    def cases(self) -> tuple[IncidentSummary, ...]:
         """The verdicts worth telling. An early dump is one only while it may be the last word."""
         return self.incidents or (self.dumps[-1:] if self.state != EndKind.FINISHED else ())
 
 
-def read_story(root: Path) -> Story:
+def read_summary(root: Path) -> RunSummary:
     gaps: list[str] = []
     live = is_held(root)  # asked first: a run that ends meanwhile is then not taken for a killed one
     stored = read_record(root / layout.RUN, Run)
@@ -91,14 +95,14 @@ def read_story(root: Path) -> Story:
     first_steps = _first_steps(read_series(root))
     incidents = list(_incidents(root, run.incidents, gaps))
     dumps = _dated(list(_cases(root, "dump", ())), events)
-    timeline = [*_attempt_moments(attempts, first_steps), *_case_moments(incidents, dumps), *_event_moments(events)]
-    timeline.sort(key=lambda moment: moment.time)
-    heard = [moment.time for moment in timeline] + [status.written if status else 0.0]
+    timeline = [*_attempt_entries(attempts, first_steps), *_case_entries(incidents, dumps), *_event_entries(events)]
+    timeline.sort(key=lambda entry: entry.time)
+    heard = [entry.time for entry in timeline] + [status.written if status else 0.0]
     ended = time.time() if state == "running" else attempts and attempts[-1].ended or max(heard)
     many_hosts = len({rank.host for rank in status.ranks} if status else ()) > 1 or bool(layout.numbered(root, "node"))
     hung = status is not None and status.phase == "hung"
     gaps += _losses(events)
-    story = Story(
+    summary = RunSummary(
         run_dir=str(root),
         command=run.command,
         host=run.host,
@@ -115,7 +119,7 @@ def read_story(root: Path) -> Story:
         timeline=tuple(timeline),
         gaps=tuple(gaps),
     )
-    masked = mask_record(story)
+    masked = mask_record(summary)
     return replace(masked, run_dir=str(root))  # the page finds the evidence by it
 
 
@@ -135,10 +139,12 @@ def _first_steps(points: Sequence[Point]) -> dict[int, int]:
 def _rebuild_run(root: Path, gaps: list[str]) -> Run:
     gaps.append(f"{layout.RUN} is missing or torn: attempts and incidents are told from their folders.")
     folders = layout.numbered(root, "attempt")
-    return Run(command=(), attempts=tuple(Attempt(number, modified(folder)) for number, folder in folders.items()))
+    return Run(
+        command=(), attempts=tuple(AttemptRecord(number, modified(folder)) for number, folder in folders.items())
+    )
 
 
-def _with_latest(attempts: tuple[Attempt, ...], status: Status | None) -> tuple[Attempt, ...]:
+def _with_latest(attempts: tuple[AttemptRecord, ...], status: Status | None) -> tuple[AttemptRecord, ...]:
     """status.json is written more often than run.json."""
     if not attempts or attempts[-1].ended or not status or not status.sampled or status.attempt != attempts[-1].number:
         return attempts
@@ -150,18 +156,18 @@ def _with_latest(attempts: tuple[Attempt, ...], status: Status | None) -> tuple[
     return (*attempts[:-1], last)
 
 
-def _cases(root: Path, kind: str, listed: Sequence[Incident]) -> Iterator[Case]:
+def _cases(root: Path, kind: str, listed: Sequence[Incident]) -> Iterator[IncidentSummary]:
     known = {incident.folder: incident for incident in listed}
     for folder in layout.numbered(root, kind).values():
         for path in (folder / layout.VERDICT, files.draft_of(folder / layout.VERDICT)):
             if verdict := read_record(path, Verdict):
                 one = known.get(folder.name)
                 when, attempt, step = (one.time, one.attempt, one.step) if one else (modified(path), None, None)
-                yield Case(folder.name, when, attempt, step, verdict)
+                yield IncidentSummary(folder.name, when, attempt, step, verdict)
                 break
 
 
-def _dated(dumps: Sequence[Case], events: Sequence[dict[str, Any]]) -> list[Case]:
+def _dated(dumps: Sequence[IncidentSummary], events: Sequence[dict[str, Any]]) -> list[IncidentSummary]:
     """By their events where there are any: a copy changes the times of files."""
     times = {str(event.get("folder")): _time_of(event) for event in events if event.get("event") == "dump"}
     return [replace(case, time=times.get(case.folder) or case.time) for case in dumps]
@@ -174,7 +180,7 @@ def _time_of(event: dict[str, Any]) -> float | None:
         return None
 
 
-def _incidents(root: Path, listed: Sequence[Incident], gaps: list[str]) -> list[Case]:
+def _incidents(root: Path, listed: Sequence[Incident], gaps: list[str]) -> list[IncidentSummary]:
     cases = {case.folder: case for case in _cases(root, "incident", listed)}
     folders = layout.numbered(root, "incident").values()
     bare = [Incident(one.name, 0, modified(one), Cause.UNKNOWN, "Its verdict was never written.") for one in folders]
@@ -182,52 +188,54 @@ def _incidents(root: Path, listed: Sequence[Incident], gaps: list[str]) -> list[
     for one in (*listed, *bare):
         if one.folder not in cases:
             shared = {name: getattr(one, name) for name in one.__struct_fields__ if name in Verdict.__struct_fields__}
-            cases[one.folder] = Case(one.folder, one.time, one.attempt, one.step, Verdict(**shared))
+            cases[one.folder] = IncidentSummary(one.folder, one.time, one.attempt, one.step, Verdict(**shared))
             lacking.append(one.folder)
     if lacking:
         gaps.append(f"The evidence of {lacking[0] if len(lacking) == 1 else count(len(lacking), 'incident')} is gone.")
     return sorted(cases.values(), key=lambda case: (len(case.folder), case.folder))
 
 
-def _as_incident(case: Case) -> Incident:
+def _as_incident(case: IncidentSummary) -> Incident:
     shared = {name: getattr(case.verdict, name) for name in Incident.__struct_fields__ if hasattr(case.verdict, name)}
     return Incident(case.folder, case.attempt or 0, case.time, **shared)
 
 
-def _attempt_moments(attempts: Sequence[Attempt], first_steps: dict[int, int]) -> Iterator[Moment]:
+def _attempt_entries(attempts: Sequence[AttemptRecord], first_steps: dict[int, int]) -> Iterator[TimelineEntry]:
     for before, attempt in zip((None, *attempts), attempts, strict=False):
         for refused in attempt.refused:
-            yield Moment(attempt.started, "refused", sentence(f"Passed over {_tail(refused.path)}: {refused.reason}"))
+            yield TimelineEntry(
+                attempt.started, "refused", sentence(f"Passed over {_tail(refused.path)}: {refused.reason}")
+            )
         text = f"Attempt {attempt.number} started"
         text += f" with {count(attempt.ranks, 'rank')}" if attempt.ranks else ""
         text += f" from {_tail(attempt.checkpoint.path)}" if attempt.checkpoint else ""
         text += "" if attempt.resumed_at is None else f", confirmed at step {attempt.resumed_at}"
         lost = steps_lost(before, attempt, first_steps) if before else None
-        yield Moment(attempt.started, "start", text + (f". Lost {count(lost, 'step')}." if lost else "."))
+        yield TimelineEntry(attempt.started, "start", text + (f". Lost {count(lost, 'step')}." if lost else "."))
         if attempt.ending and attempt.ended:
             text = f"Attempt {attempt.number} {_ENDINGS[attempt.ending.kind]}{_at(attempt.last_step)}"
             why = attempt.ending.reason if attempt.ending.kind is not EndKind.FINISHED else ""
             text = text.removesuffix(_at(attempt.last_step)) if _at(attempt.last_step) in why else text
-            yield Moment(attempt.ended, "end", sentence(f"{text}: {why}" if why else text))
+            yield TimelineEntry(attempt.ended, "end", sentence(f"{text}: {why}" if why else text))
 
 
-def _case_moments(incidents: Sequence[Case], dumps: Sequence[Case]) -> Iterator[Moment]:
+def _case_entries(incidents: Sequence[IncidentSummary], dumps: Sequence[IncidentSummary]) -> Iterator[TimelineEntry]:
     for kind, cases in (("incident", incidents), ("dump", dumps)):
         for case in cases:
-            yield Moment(case.time, kind, f"{case.folder}: {case.verdict.summary}", case.folder)
+            yield TimelineEntry(case.time, kind, f"{case.folder}: {case.verdict.summary}", case.folder)
 
 
-def _event_moments(events: Sequence[dict[str, Any]]) -> Iterator[Moment]:
+def _event_entries(events: Sequence[dict[str, Any]]) -> Iterator[TimelineEntry]:
     for event in events:
         if (when := _time_of(event)) is None:
             continue
         try:
             if event["event"] == "warning":
-                yield Moment(when, "warning", sentence(f"Warning: {event['reason']}"))
+                yield TimelineEntry(when, "warning", sentence(f"Warning: {event['reason']}"))
             elif event["event"] == "gave-up":
-                yield Moment(when, "end", sentence(f"Gave up: {event['reason']}"))
+                yield TimelineEntry(when, "end", sentence(f"Gave up: {event['reason']}"))
             elif event["event"] == "request" and event["request"] == "snooze" and event["seconds"]:
-                yield Moment(when, "snooze", f"Snoozed for {format_duration(event['seconds'])}.")
+                yield TimelineEntry(when, "snooze", f"Snoozed for {format_duration(event['seconds'])}.")
         except (KeyError, TypeError, ValueError):
             continue
 
@@ -239,7 +247,9 @@ def _losses(events: Sequence[dict[str, Any]]) -> Iterator[str]:
         yield "Older logs or evidence were removed to keep the run directory within its size."
 
 
-def _outcome(state: str, code: int | None, attempts: Sequence[Attempt], status: Status | None, incidents: int) -> str:
+def _outcome(
+    state: str, code: int | None, attempts: Sequence[AttemptRecord], status: Status | None, incidents: int
+) -> str:
     last = attempts[-1] if attempts else None
     step = _at(last.last_step if last else None)
     history = [count(incidents, "incident")] * bool(incidents) + [count(len(attempts) - 1, "restart")] * (

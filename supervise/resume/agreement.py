@@ -16,7 +16,7 @@ from supervise.checkpoints.ownership import Owner, home_of
 from supervise.checkpoints.set_aside import set_aside
 from supervise.checkpoints.survey import Listing, fingerprint, newest_of_each_series, survey
 from supervise.checkpoints.writers import find_writer, wait_for_rest
-from supervise.cluster.coordinator import Crew
+from supervise.cluster.coordinator import Coordinator
 from supervise.config import Options
 from supervise.errors import EXIT_REFUSED, EXIT_RETRY_ELSEWHERE, SuperviseError
 from supervise.model.record import Record
@@ -36,7 +36,7 @@ _NOT_SHARED = "Wait for it or stop it: two jobs must not save in one folder."
 Result = TypeVar("Result")
 
 
-class Report(Record, frozen=True):
+class RoundReport(Record, frozen=True):
     """What a node brings to a round."""
 
     node: str  # a token of its own, so that it knows itself in the answer
@@ -47,7 +47,9 @@ class Report(Record, frozen=True):
     failure: tuple[str, str, int] | None = None
 
 
-class Answer(Record, frozen=True):
+class RoundResult(Record, frozen=True):
+    """What node 0 tells all nodes at the end of a round."""
+
     lineage: Lineage = Lineage()
     readers: tuple[str, ...] = ()  # one node for each disk
     choice: Choice | None = None  # None: read on
@@ -56,6 +58,8 @@ class Answer(Record, frozen=True):
 
 
 class Agreed(NamedTuple):
+    """The nodes' choice, with this node's part in it."""
+
     lineage: Lineage
     choice: Choice
     moved: dict[str, str]  # by this node: from where to where
@@ -68,10 +72,12 @@ class Agreed(NamedTuple):
 class Agreement:
     """Four rounds: where the run saves; who sees the same files; what one node of each disk reads; the clear-up."""
 
-    def __init__(self, root: str, options: Options, crew: Crew, nnodes: int, attempt: int, owner: Owner) -> None:
+    def __init__(
+        self, root: str, options: Options, coordinator: Coordinator, nnodes: int, attempt: int, owner: Owner
+    ) -> None:
         self._owner, self._is_first = owner, attempt == 0
         self._others: list[Candidate] = []
-        self._root, self._marker, self._crew, self._nnodes = root, options.checkpoint_marker, crew, nnodes
+        self._root, self._marker, self._coordinator, self._nnodes = root, options.checkpoint_marker, coordinator, nnodes
         self._topic = f"checkpoint-{attempt}"
         self._first_wait = max(options.startup_timeout, PEER_SECONDS)  # nodes start at different times
         self._token = secrets.token_hex(6)
@@ -83,11 +89,11 @@ class Agreement:
 
     def reach(self, had_one: bool) -> Agreed:
         """`had_one`: an earlier attempt went on from a checkpoint, so finding none is no fresh start."""
-        mine = Report(self._token, lineage=self._owner.lineage)
+        mine = RoundReport(self._token, lineage=self._owner.lineage)
         lineage = self._round("lineage", lambda: mine, self._merge_lineages, self._first_wait).lineage
         self._owner = self._owner._replace(lineage=lineage)
         readers = self._round("disks", self._look, self._pick_readers, PEER_SECONDS).readers
-        answer = self._read(self._token in readers, everything=False) if readers else Answer(choice=Choice())
+        answer = self._read(self._token in readers, everything=False) if readers else RoundResult(choice=Choice())
         if answer.choice is None:
             answer = self._read(self._token in readers, everything=True)
         choice = answer.choice or Choice()
@@ -105,15 +111,15 @@ class Agreement:
                 f"Give --checkpoint-dir {os.path.dirname(lineage.elsewhere)}.",
             )
         if choice.chosen or choice.to_set_aside:
-            self._round("cleared", lambda: self._clear(choice, answer.batch), lambda _: Answer(), PEER_SECONDS)
+            self._round("cleared", lambda: self._clear(choice, answer.batch), lambda _: RoundResult(), PEER_SECONDS)
         held_here = any(choice.chosen and found.path == choice.chosen.path for found in self._candidates)
         return Agreed(lineage, choice, self._moved, self._newest, self._homes, held_here, self._present > 0)
 
-    def _merge_lineages(self, reports: Mapping[int, Report]) -> Answer:
+    def _merge_lineages(self, reports: Mapping[int, RoundReport]) -> RoundResult:
         self._present = len(reports)
-        return Answer(functools.reduce(Lineage.merged, (report.lineage for _, report in sorted(reports.items()))))
+        return RoundResult(functools.reduce(Lineage.merged, (report.lineage for _, report in sorted(reports.items()))))
 
-    def _look(self) -> Report:
+    def _look(self) -> RoundReport:
         known = self._owner.lineage.folders
         found = find_candidates(self._root, self._marker, ["", *filter(os.path.isabs, known)])
         self._homes = {home_of(one.path) for one in found}
@@ -128,58 +134,64 @@ class Agreement:
             )
         # Other jobs' files may change between two nodes' looks.
         disk = fingerprint(self._root, self._candidates) if self._candidates else "others" * bool(self._others)
-        return Report(self._token, disk)
+        return RoundReport(self._token, disk)
 
-    def _pick_readers(self, reports: Mapping[int, Report]) -> Answer:
+    def _pick_readers(self, reports: Mapping[int, RoundReport]) -> RoundResult:
         first_of_disk = {report.disk: report.node for _, report in sorted(reports.items(), reverse=True) if report.disk}
-        return Answer(readers=tuple(first_of_disk.values()))
+        return RoundResult(readers=tuple(first_of_disk.values()))
 
-    def _read(self, reads: bool, everything: bool) -> Answer:
-        def bring() -> Report:
+    def _read(self, reads: bool, everything: bool) -> RoundResult:
+        def bring() -> RoundReport:
             own, others = (self._candidates, self._others) if reads else ([], [])
-            return Report(
+            return RoundReport(
                 self._token, listing=survey(self._root, own, everything), others=survey(self._root, others, False)
             )
 
-        def decide(reports: Mapping[int, Report]) -> Answer:
+        def decide(reports: Mapping[int, RoundReport]) -> RoundResult:
             listings = [report.listing for _, report in sorted(reports.items())]
             others = judge_all([report.others for _, report in sorted(reports.items())], self._marker)
             choice = self._owner.choose(judge_all(listings, self._marker), others)
             if not everything and needs_everything(listings, choice):
-                return Answer()
-            return Answer(choice=choice, batch=f"{time.strftime('%Y%m%d-%H%M%S')}-{self._token[:4]}")
+                return RoundResult()
+            return RoundResult(choice=choice, batch=f"{time.strftime('%Y%m%d-%H%M%S')}-{self._token[:4]}")
 
         return self._round("all" if everything else "newest", bring, decide, PEER_SECONDS)
 
-    def _clear(self, choice: Choice, batch: str) -> Report:
+    def _clear(self, choice: Choice, batch: str) -> RoundReport:
         if self._is_first and (busy := wait_for_rest(self._root, choice.to_set_aside)):
             raise SuperviseError(f"Something is still writing {busy}.", _NOT_SHARED, EXIT_RETRY_ELSEWHERE)
         self._moved = set_aside(self._root, choice, batch)
-        return Report(self._token)
+        return RoundReport(self._token)
 
     def _round(
-        self, name: str, work: Callable[[], Report], decide: Callable[[Mapping[int, Report]], Answer], within: float
-    ) -> Answer:
+        self,
+        name: str,
+        work: Callable[[], RoundReport],
+        decide: Callable[[Mapping[int, RoundReport]], RoundResult],
+        within: float,
+    ) -> RoundResult:
         """One node's failure is every node's, so that they all exit alike."""
 
-        def decide_unless_failed(reports: Mapping[int, Report]) -> Answer:
+        def decide_unless_failed(reports: Mapping[int, RoundReport]) -> RoundResult:
             for node, report in sorted(reports.items()):
                 if report.failure:
                     problem, remedy, code = report.failure
-                    return Answer(failure=(f"On node {node}: {problem}" if node else problem, remedy, code))
+                    return RoundResult(failure=(f"On node {node}: {problem}" if node else problem, remedy, code))
             # Without a node's shards, a whole checkpoint would look torn.
             if len(reports) < max(self._present, self._nnodes):
-                return Answer(failure=_NOT_ALL)
+                return RoundResult(failure=_NOT_ALL)
             return decide(reports)
 
         try:
             mine = self._on_filesystem(work)
         except SuperviseError as error:
-            mine = Report(self._token, failure=(error.problem, error.remedy, error.exit_code))
-        answer = self._crew.settle(f"{self._topic}-{name}", mine, decide_unless_failed, (Report, Answer), within)
+            mine = RoundReport(self._token, failure=(error.problem, error.remedy, error.exit_code))
+        answer = self._coordinator.agree(
+            f"{self._topic}-{name}", mine, decide_unless_failed, (RoundReport, RoundResult), within
+        )
         if failure := answer.failure if answer else mine.failure or _NOT_ALL:
             raise SuperviseError(*failure)
-        return answer or Answer()
+        return answer or RoundResult()
 
     def _on_filesystem(self, work: Callable[[], Result]) -> Result:
         try:

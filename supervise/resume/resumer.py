@@ -12,15 +12,15 @@ from msgspec.structs import replace
 
 from supervise import log
 from supervise.checkpoints import handover
-from supervise.cluster.coordinator import Crew
+from supervise.cluster.coordinator import Coordinator
 from supervise.config import Options
 from supervise.errors import EXIT_REFUSED, EXIT_RETRY_ELSEWHERE, EXIT_SIGNAL_BASE, SuperviseError
-from supervise.judge.resume import Outcome, Resumption, furthest, judge_resume
+from supervise.judge.resume import ResumeState, Resumption, furthest, judge_resume
 from supervise.model.capture import Process, Role
 from supervise.model.decision import Ending, EndKind
 from supervise.model.durations import format_duration
-from supervise.model.run import Attempt, Checkpoint
-from supervise.model.sample import Sighting
+from supervise.model.run import AttemptRecord, Checkpoint
+from supervise.model.sample import StepCount
 from supervise.system.deadline import Pending, call_within
 
 if TYPE_CHECKING:
@@ -39,6 +39,8 @@ Result = TypeVar("Result")
 
 
 class Handover(NamedTuple):
+    """How an attempt gets its checkpoint."""
+
     checkpoint: Checkpoint | None = None
     refused: tuple[Checkpoint, ...] = ()
     arguments: tuple[str, ...] = ()  # to append to the command
@@ -48,10 +50,10 @@ class Handover(NamedTuple):
 class Resumer:
     """Imports late whatever a start without --checkpoint-dir does not need."""
 
-    def __init__(self, options: Options, command: Sequence[str], crew: Crew, nnodes: int = 0) -> None:
+    def __init__(self, options: Options, command: Sequence[str], coordinator: Coordinator, nnodes: int = 0) -> None:
         handover.check_options(options, command)
         self.checkpoint: Checkpoint | None = None  # that the job is to go on from
-        self._options, self._command, self._crew = options, command, crew
+        self._options, self._command, self._coordinator = options, command, coordinator
         self._nnodes = nnodes or options.nnodes or 1
         self._root = os.path.abspath(options.checkpoint_dir) if options.checkpoint_dir else ""
         self._script = ""
@@ -59,7 +61,7 @@ class Resumer:
         self._leads = self._was_read = self._awaits_framework = self._had_one = False
         self._saves_seen = self._saves_unseen = False
         self._resumption = Resumption()
-        self._furthest: Sighting | None = None
+        self._furthest: StepCount | None = None
         self._reads: ReadWatch | None = None
         self._stages: Stages | None = None
         self._save_watch: SaveWatch | None = None
@@ -98,7 +100,7 @@ class Resumer:
         self._prepared_at, self._saves_seen = time.time(), False
         hints = saves.hints = read_hints(self._command, self._script, self._root, os.path.abspath(os.curdir))
         owner = Owner(saves.lineage, hints, not self._options.no_probe, bool(handover.framework_call(self._script)))
-        agreement = Agreement(self._root, self._options, self._crew, self._nnodes, attempt, owner)
+        agreement = Agreement(self._root, self._options, self._coordinator, self._nnodes, attempt, owner)
         agreed = agreement.reach(self._had_one)
         choice, self._leads, self._awaits_framework = agreed.choice, agreed.leads, agreed.choice.awaits_framework
         lineage = replace(agreed.lineage, began=agreed.lineage.began or self._prepared_at)
@@ -222,35 +224,35 @@ class Resumer:
         return {"checkpoint": path, "saved_by_this_command": saves.has_written(choice)}
 
     def check(
-        self, sightings: Sequence[Sighting], notes: Sequence[Mapping[str, Any]], previous: Attempt | None
+        self, step_counts: Sequence[StepCount], notes: Sequence[Mapping[str, Any]], previous: AttemptRecord | None
     ) -> Ending | None:
-        self._furthest = furthest(self._furthest, sightings)
+        self._furthest = furthest(self._furthest, step_counts)
         if problem := next((note["cannot_load"] for note in notes if "cannot_load" in note), None):
             return Ending(EndKind.REFUSED, EXIT_REFUSED, str(problem))
         self._take_saves(notes)
         self._hear_saves(all_of_them=False)
         checkpoint = self.checkpoint
-        if checkpoint is None or self._resumption.outcome is not Outcome.OPEN:
+        if checkpoint is None or self._resumption.outcome is not ResumeState.OPEN:
             return None
         was_read = self._reads.was_read() if self._reads else None
         # On the other nodes nothing need be read: rank 0 may load and broadcast.
         known = was_read if self._leads else was_read or None
         before = self._resumption
-        self._resumption = state = judge_resume(before, checkpoint, known, sightings, notes)
+        self._resumption = state = judge_resume(before, checkpoint, known, step_counts, notes)
         name = os.path.basename(checkpoint.path)
-        if state.outcome is Outcome.FROM_SCRATCH:
+        if state.outcome is ResumeState.FROM_SCRATCH:
             # The gate stays shut, and holds a save back until the job has been stopped.
             problem = f"The job began from scratch although {checkpoint.path} was handed over: {state.reason}."
             return Ending(
                 EndKind.REFUSED, EXIT_REFUSED, f"{problem} {handover.remedy(self._options, checkpoint.format)}"
             )
-        if state.outcome is Outcome.RESUMED:
+        if state.outcome is ResumeState.RESUMED:
             log.info(f"resume from {name} confirmed at step {state.step}.{self._loss(checkpoint, previous)}")
-        elif state.outcome is Outcome.UNCONFIRMED:
+        elif state.outcome is ResumeState.UNCONFIRMED:
             log.info(f"WARNING: cannot confirm the resume from {name}: {state.reason}. The job runs on.")
         elif state.suspicion != before.suspicion:
             log.info(f"WARNING: {state.suspicion}. {handover.remedy(self._options, checkpoint.format)}")
-        if state.outcome is not Outcome.OPEN:
+        if state.outcome is not ResumeState.OPEN:
             self._stop_watching_reads()
         return None
 
@@ -314,7 +316,7 @@ class Resumer:
         with log.suppress(OSError, SuperviseError):
             call_within(SURVEY_SECONDS, settle)
 
-    def _loss(self, checkpoint: Checkpoint, previous: Attempt | None) -> str:
+    def _loss(self, checkpoint: Checkpoint, previous: AttemptRecord | None) -> str:
         """The time from the save to the end of that attempt, and this attempt's start-up."""
         if previous is None:
             return ""

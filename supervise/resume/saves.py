@@ -30,6 +30,8 @@ from supervise.rundir.lock import is_held
 
 
 class RunSaves:
+    """A run's lineage and its kept checkpoint, written through to the ledger."""
+
     def __init__(self, root: str, marker: str | None, command: Sequence[str]) -> None:
         self.root = root
         self.lineage = Lineage()

@@ -21,6 +21,8 @@ _ONE_FOLDER_EACH = "Give each model a folder of its own."
 
 
 class Question(msgspec.Struct, frozen=True):
+    """What a framework asks just before it loads."""
+
     framework: str
     folders: tuple[str, ...]  # for its checkpoints
     saves: bool = True
@@ -32,7 +34,9 @@ class Question(msgspec.Struct, frozen=True):
     says: str | bool | None = None  # the script's own path, or False
 
 
-class Answer(NamedTuple):
+class StageAnswer(NamedTuple):
+    """The checkpoint for one stage."""
+
     choice: Choice = Choice()
     stands: bool = False  # what the script says is left as it is
 
@@ -46,9 +50,9 @@ class Stages:
         self._agreed = agreed
         self._launch = 0
         self._asked: dict[int, list[Question]] = {}  # by rank
-        self._answers: dict[int, tuple[Answer, set[int]]] = {}  # by stage, with the ranks that have had it
+        self._answers: dict[int, tuple[StageAnswer, set[int]]] = {}  # by stage, with the ranks that have had it
 
-    def answer(self, question: Question) -> tuple[Answer, bool]:
+    def answer(self, question: Question) -> tuple[StageAnswer, bool]:
         """And whether this rank is the first to have it. Raises SuperviseError rather than let it start unsafely."""
         if question.launch > self._launch:
             self._launch, self._asked, self._answers = question.launch, {}, {}
@@ -57,15 +61,15 @@ class Stages:
         if stage < len(asked) and asked[stage].script == question.script:
             if question.new_model:
                 self._note_reuse(question, self._answers[stage][0])
-            return Answer(stands=True), False
+            return StageAnswer(stands=True), False
         asked[stage:] = [question]
-        answer, served = self._answers.get(stage, (Answer(), {question.rank}))
+        answer, served = self._answers.get(stage, (StageAnswer(), {question.rank}))
         if is_first := question.rank in served:  # or a wrapper has started the script again
             answer, served = self._decide(question, stage, again=stage in self._answers or self._launch > 0), set()
         self._answers[stage] = answer, served | {question.rank}
         return answer, is_first
 
-    def _note_reuse(self, question: Question, first: Answer) -> None:
+    def _note_reuse(self, question: Question, first: StageAnswer) -> None:
         """As in k-fold training with one output folder: its checkpoints no longer show whose they are."""
         saves, known = self._saves, self._saves.lineage.reused
         if not question.saves or not (
@@ -80,7 +84,7 @@ class Stages:
             f" resumed from there.{doubt} {_ONE_FOLDER_EACH}"
         )
 
-    def _decide(self, question: Question, stage: int, again: bool) -> Answer:
+    def _decide(self, question: Question, stage: int, again: bool) -> StageAnswer:
         saves = self._saves
         own = [saves.relative(folder) for folder in question.folders]
         if own and question.saves and all(map(os.path.isabs, own)):
@@ -93,7 +97,7 @@ class Stages:
         choice = self._choose(Lineage(self.latest, declined=saves.lineage.declined), again) if folders else Choice()
         agrees = echoes or (choice.chosen is not None and says == choice.chosen.path)
         if question.says is not None and not agrees and self._lets_it_stand(question, says, own, choice):
-            return Answer(Choice() if says is None else saves.read(says), stands=True)
+            return StageAnswer(Choice() if says is None else saves.read(says), stands=True)
         if choice.refusal:
             raise SuperviseError(
                 f"Will not start from {saves.absolute(folders[0])}: {choice.refusal[0]}", choice.refusal[1]
@@ -107,7 +111,7 @@ class Stages:
             saves.update(saves.lineage.with_stage(stage, folders))
         elif own:
             self._begin_from_scratch(question, stage, own)
-        return Answer(choice)
+        return StageAnswer(choice)
 
     def _folders_of(self, question: Question, stage: int, own: list[str], echoes: bool) -> tuple[int, list[str]]:
         """Where its checkpoints may be: its own folders, and those that it had in earlier attempts."""

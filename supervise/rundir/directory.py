@@ -14,7 +14,7 @@ from supervise.config import Options
 from supervise.errors import SuperviseError
 from supervise.model.capture import Capture
 from supervise.model.event import Event
-from supervise.model.run import Attempt, Run
+from supervise.model.run import AttemptRecord, Run
 from supervise.model.sample import Sample
 from supervise.model.status import Point
 from supervise.model.topology import Topology
@@ -28,12 +28,14 @@ from supervise.rundir.reader import read_record
 from supervise.rundir.writer import Writer
 from supervise.system.deadline import call_within
 
-OPEN_WITHIN = 60.0
-CLOSE_PATIENCE, CLOSE_WITHIN = 10.0, 120.0
+OPEN_TIMEOUT = 60.0
+CLOSE_SILENCE_TIMEOUT, CLOSE_TIMEOUT = 10.0, 120.0
 _POINTS_AT_FULL_RATE = 300  # then they thin out, to one a minute
 
 
 class RunDirectory:
+    """Holds the directory's lock, and hands each write to its thread."""
+
     def __init__(self, options: Options, topology: Topology, default: str | None = None) -> None:
         """`default` is the platform's name for it, if the user gave none."""
         self.node = topology.node_rank
@@ -122,7 +124,7 @@ class RunDirectory:
             self.event("dropped", log_bytes=self.writer.dropped_bytes, records=self.writer.dropped_tasks)
         self.writer.submit(self._write_debug_log)
         self.writer.submit(lambda: lock.release(self._lock))
-        self.writer.close(CLOSE_PATIENCE, CLOSE_WITHIN)
+        self.writer.close(CLOSE_SILENCE_TIMEOUT, CLOSE_TIMEOUT)
 
     def _plot(self, sample: Sample) -> None:
         if sample.attempt != self._attempt_began[0]:
@@ -180,7 +182,7 @@ def _claim(given: str | None, default: str | None, node: int) -> tuple[Path, int
     """A folder that the user did not ask for is no reason to keep the job from running."""
     wanted = given or default
     try:
-        return call_within(OPEN_WITHIN, lambda: lock.claim(wanted, node))
+        return call_within(OPEN_TIMEOUT, lambda: lock.claim(wanted, node))
     except OSError as error:
         problem = f"The run directory {wanted or layout.RUNS} cannot be made or written: {error.strerror or error}."
     if given:
@@ -210,7 +212,7 @@ def _read_earlier(path: Path) -> Run | None:
     listed = run.attempts if run else ()
     last = max((attempt.number for attempt in listed), default=-1)
     unlisted = tuple(
-        Attempt(number, folder.lstat().st_mtime)
+        AttemptRecord(number, folder.lstat().st_mtime)
         for number, folder in layout.numbered(path, "attempt").items()
         if number > last
     )

@@ -80,12 +80,12 @@ class Writer:
         self._rouse(True)
         return done.wait(0 if self._closed else within)
 
-    def close(self, patience: float, within: float) -> None:
-        """Waits for as long as the disk answers within `patience`, but no longer than `within`."""
+    def close(self, timeout: float, within: float) -> None:
+        """Waits for as long as the disk answers within `timeout`, but no longer than `within`."""
         self.stop_repeating()
         deadline = time.monotonic() + within
         while not self._closed and not self.flush(0.5):
-            if self._silent_for() > patience or time.monotonic() > deadline:
+            if self._silent_for() > timeout or time.monotonic() > deadline:
                 log.info(f"{self._root} does not answer in time: its last records are missing.")
                 break
         self._closed = True

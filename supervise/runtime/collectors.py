@@ -16,7 +16,7 @@ from supervise.model.decision import Action, Decision
 from supervise.model.sample import RankSample, Sample
 from supervise.observe.job import Observer
 from supervise.runtime.job import Job
-from supervise.runtime.stall_sampler import Lookout
+from supervise.runtime.stall_sampler import StallSampler
 from supervise.system.deadline import call_within
 
 _FILES_TIMEOUT = 3.0
@@ -29,7 +29,13 @@ class Collectors:
     """The sources of evidence on this node, for one attempt."""
 
     def __init__(
-        self, options: Options, job: Job, observer: Observer, stalls: Lookout, gpus: GpuWatch, recorder_folder: Path
+        self,
+        options: Options,
+        job: Job,
+        observer: Observer,
+        stalls: StallSampler,
+        gpus: GpuWatch,
+        recorder_folder: Path,
     ) -> None:
         self._options, self._job, self._observer, self._stalls, self._gpus = options, job, observer, stalls, gpus
         self._recorder_folder = recorder_folder
@@ -49,18 +55,18 @@ class Collectors:
         return replace(capture, exit_code=self._job.exit_code, logs=logs, finished_ranks=finished)
 
     def _gpu_readings(self, capture: Capture, sample: Sample, decision: Decision) -> Capture:
-        return replace(capture, gpus=self._gpus.read_fresh(self._observer.roster.processes))
+        return replace(capture, gpus=self._gpus.read_fresh(self._observer.table.processes))
 
     def _stacks(self, capture: Capture, sample: Sample, decision: Decision) -> Capture:
         from supervise.capture.processes import Plan, capture_processes
 
-        options, roster = self._options, self._observer.roster
+        options, table = self._options, self._observer.table
         known = self._known_processes(sample, decision.stalled_for)
         everyone = [one.process for one in known]
         stopping = decision.action is Action.END and capture.trigger is Trigger.HANG
         spared = nsys.under_nsys(everyone) and not options.pause_under_nsys
         plan = Plan(
-            pythons={process.pid for process in everyone if roster.is_python(process)},
+            pythons={process.pid for process in everyone if table.is_python(process)},
             may_pause=stopping and not spared,
             variables=options.locals,
             probes=None if options.no_probe else self._observer.probes,
@@ -71,7 +77,7 @@ class Collectors:
         processes, missing = capture_processes(known, plan)
         if stopping and spared:
             missing.append("native stacks: they pause a rank, which is avoided under nsys; see --pause-under-nsys")
-        return replace(capture, processes=tuple(processes), missing=(*capture.missing, *missing, *roster.cast.doubts))
+        return replace(capture, processes=tuple(processes), missing=(*capture.missing, *missing, *table.roles.doubts))
 
     def _nccl_files(self, capture: Capture, sample: Sample, decision: Decision) -> Capture:
         everyone = [one.process for one in capture.processes]
@@ -93,9 +99,9 @@ class Collectors:
 
     def _known_processes(self, sample: Sample, stalled: float) -> list[ProcessCapture]:
         """With what the watching has already shown of each."""
-        roster, since = self._observer.roster, sample.time - lately(stalled)
+        table, since = self._observer.table, sample.time - lately(stalled)
         ranks = {rank.pid: rank for rank in sample.ranks}
-        return [self._known(one, ranks.get(one.pid), since) for one in (*roster.processes, *roster.gone.values())]
+        return [self._known(one, ranks.get(one.pid), since) for one in (*table.processes, *table.gone.values())]
 
     def _known(self, process: Process, rank: RankSample | None, since: float) -> ProcessCapture:
         effort = self._observer.efforts.get(process.pid)

@@ -20,8 +20,8 @@ _WATCH_SECONDS = 1.0
 
 
 def capture_live_job(pid: int, may_pause: bool, variables: bool) -> Capture:
-    roster = find_job(pid)
-    pythons = {process.pid for process in roster.processes if roster.is_python(process)}
+    table = find_job(pid)
+    pythons = {process.pid for process in table.processes if table.is_python(process)}
     if not pythons:
         raise SuperviseError(
             f"Process {pid} has no Python process in it or below it that you may read.",
@@ -29,37 +29,37 @@ def capture_live_job(pid: int, may_pause: bool, variables: bool) -> Capture:
         )
     notes: list[str] = []
     log.console = notes.append  # what cannot be read belongs in the capture
-    gpus = GpuWatch(next(iter(roster.ranks.values()), roster.processes[0]).environment)
+    gpus = GpuWatch(next(iter(table.ranks.values()), table.processes[0]).environment)
     try:
         meter = WorkMeter(time.monotonic())
-        meter.measure(time.monotonic(), roster.processes, roster.stats, Counter(), stalled=False)
+        meter.measure(time.monotonic(), table.processes, table.stats, Counter(), stalled=False)
         time.sleep(_WATCH_SECONDS)
-        roster.refresh({})
-        efforts = meter.measure(time.monotonic(), roster.processes, roster.stats, Counter(), stalled=False)
-        view = gpus.read_fresh(roster.processes)
+        table.refresh({})
+        efforts = meter.measure(time.monotonic(), table.processes, table.stats, Counter(), stalled=False)
+        view = gpus.read_fresh(table.processes)
     finally:
         gpus.close()
 
     def known(process: Process) -> ProcessCapture:
         effort = efforts.get(process.pid)
         return ProcessCapture(
-            process, cpu=effort.own.cpu if effort else None, joined=process.pid in roster.joined or None
+            process, cpu=effort.own.cpu if effort else None, joined=process.pid in table.joined or None
         )
 
-    processes, missing = capture_processes(list(map(known, roster.processes)), Plan(pythons, may_pause, variables))
+    processes, missing = capture_processes(list(map(known, table.processes)), Plan(pythons, may_pause, variables))
     if not may_pause:
-        risk = ", which is a risk under nsys" * nsys.under_nsys(roster.processes)
+        risk = ", which is a risk under nsys" * nsys.under_nsys(table.processes)
         missing.append(f"native stacks: --native takes them, and pauses each rank for a second{risk}")
-    logs = last_output({number: rank.pid for number, rank in roster.ranks.items()})
+    logs = last_output({number: rank.pid for number, rank in table.ranks.items()})
     logs += filter(None, [kernel_messages(time.monotonic() - 3600, view.gpus, list(pythons))])
     return Capture(
         Trigger.REQUEST,
         socket.gethostname(),
         reason=f"supervise dump {pid}",
-        command=roster.processes[0].command if roster.processes else (),
-        world_size=next(filter(None, map(stated_world_size, roster.ranks.values())), None),
+        command=table.processes[0].command if table.processes else (),
+        world_size=next(filter(None, map(stated_world_size, table.ranks.values())), None),
         processes=tuple(processes),
         gpus=view,
         logs=tuple(logs),
-        missing=(*missing, *roster.cast.doubts, *notes),
+        missing=(*missing, *table.roles.doubts, *notes),
     )

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from supervise.model.decision import Decision, Ending
 from supervise.model.event import Event, Sink
-from supervise.model.run import Attempt, Checkpoint, Incident, Run
+from supervise.model.run import AttemptRecord, Checkpoint, Incident, Run
 from supervise.model.sample import Sample
 from supervise.model.verdict import Verdict
 from supervise.observe.identity import as_text
@@ -49,7 +49,7 @@ class History:
         return self.run.attempts[-1].number + 1 if self.run.attempts else 0
 
     @property
-    def previous_attempt(self) -> Attempt | None:
+    def previous_attempt(self) -> AttemptRecord | None:
         return self.run.attempts[-2] if len(self.run.attempts) > 1 else None
 
     @property
@@ -64,7 +64,7 @@ class History:
             sink(Event(kind, self.run, reason, verdict, folder, fields))
 
     def begin_attempt(self, checkpoint: Checkpoint | None, refused: Sequence[Checkpoint]) -> int:
-        attempt = Attempt(self.next_attempt, time.time(), checkpoint=checkpoint, refused=tuple(refused))
+        attempt = AttemptRecord(self.next_attempt, time.time(), checkpoint=checkpoint, refused=tuple(refused))
         self.verdict = self.incident_folder = None
         self._save(attempts=(*self.run.attempts, attempt))
         return attempt.number

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from msgspec.structs import replace
 
 from supervise import log
-from supervise.cluster.coordinator import Crew
+from supervise.cluster.coordinator import Coordinator
 from supervise.model.capture import Capture, Trigger
 from supervise.model.decision import Action, Decision, Ending, EndKind
 from supervise.model.sample import Sample
@@ -26,11 +26,11 @@ _DIAGNOSIS_TIMEOUT = 60.0
 _DUMP_OUTLASTS = 60.0
 
 
-class Investigator:
+class IncidentRecorder:
     """Records the dumps and the incident of one attempt. Nothing that fails in here holds up the stop."""
 
     def __init__(
-        self, collectors: Mapping[str, Collector], coordinator: Crew, directory: RunDirectory, history: History
+        self, collectors: Mapping[str, Collector], coordinator: Coordinator, directory: RunDirectory, history: History
     ) -> None:
         self.captures: list[Capture] = []  # of the incident
         self._collectors, self._coordinator = collectors, coordinator
@@ -111,7 +111,7 @@ class Investigator:
     def _conclude(self, capture: Capture, decision: Decision) -> tuple[list[Capture], Verdict]:
         # Masked here: node 0 does not know this node's secrets, and a line that a rule cuts may match no pattern.
         topic = f"verdict-{self._history.round}-{decision.number}"
-        captures, verdict = self._coordinator.pool(topic, mask_record(capture), _diagnose)
+        captures, verdict = self._coordinator.gather_verdict(topic, mask_record(capture), _diagnose)
         log.debug("verdict", rule=verdict.rule, confidence=verdict.confidence, missing=verdict.missing)
         return captures, verdict
 

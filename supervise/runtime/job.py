@@ -19,10 +19,12 @@ from supervise.system.link import Link
 from supervise.system.stopping import Stopped, send_signal, stop_tree
 from supervise.system.tree import job_tree
 
-_FLUSH_PATIENCE = 2.0
+_FLUSH_TIMEOUT = 2.0
 
 
 class Job:
+    """The watchdog's handle on the job, which is the guardian's child."""
+
     def __init__(self, link: Link, guardian: int, address: str) -> None:
         self.guardian = guardian
         self.address = address
@@ -83,7 +85,7 @@ class Job:
 
     def flush(self) -> None:
         """Take in everything that the job has written so far."""
-        self._flushing, deadline = True, time.monotonic() + _FLUSH_PATIENCE
+        self._flushing, deadline = True, time.monotonic() + _FLUSH_TIMEOUT
         self._link.send(wire.Flush())
         while self._flushing and time.monotonic() < deadline:
             self._take(self._link.receive(deadline - time.monotonic()))
@@ -102,9 +104,9 @@ class Job:
 
     def kill_orphans(self) -> Stopped:
         """With the guardian gone they are nobody's descendants: go by the last scan, and by the mark they carry."""
-        tree = self._observer.roster.tree if self._observer else job_tree(self.guardian, procfs.read_stat(os.getpid()))
+        tree = self._observer.table.tree if self._observer else job_tree(self.guardian, procfs.read_stat(os.getpid()))
         tree.adopt(filter(None, [self.top]))
-        stop_tree(tree, grace=0, hurry=lambda: True, patience=0.2)
+        stop_tree(tree, grace=0, hurry=lambda: True, timeout=0.2)
         with log.suppress(TimeoutError):
             tree.adopt(call_within(5, self._marked_processes))
         return stop_tree(tree, grace=0, hurry=lambda: True)

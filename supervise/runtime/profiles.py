@@ -28,6 +28,6 @@ class Profiles:
         if finished:
             self.reports = nsys.wait_for_reports(processes)
         else:
-            within = min(nsys.BUDGET_SECONDS, within)
+            within = min(nsys.REPORT_TIMEOUT, within)
             self.reports = nsys.end_sessions(processes, self._attempt, within, pause=self._job.wait, hurry=hurry)
         self._emit("profiles", reports=self.reports)

@@ -9,11 +9,11 @@ from collections.abc import Mapping, Sequence
 
 from supervise import log
 from supervise.capture import nccl, nsys
-from supervise.cluster.join import join_crew
+from supervise.cluster.join import open_coordinator
 from supervise.config import Options
 from supervise.errors import EXIT_RETRY_ELSEWHERE, SuperviseError
 from supervise.gpu.watch import GpuWatch
-from supervise.judge.restart import Aftermath, decide_restart
+from supervise.judge.restart import RestartDecision, decide_restart
 from supervise.model.decision import FAILURES, Decision, Ending, EndKind, signal_ending
 from supervise.model.durations import format_duration
 from supervise.model.event import Sink
@@ -27,14 +27,14 @@ from supervise.platforms.detect import detect
 from supervise.resume.resumer import Handover, Resumer
 from supervise.rundir.directory import RunDirectory
 from supervise.runtime import messages
-from supervise.runtime.attempt import Attempt, Outcome
+from supervise.runtime.attempt import Attempt, AttemptResult
 from supervise.runtime.collectors import Collectors
 from supervise.runtime.history import History
-from supervise.runtime.incident import Investigator
+from supervise.runtime.incident import IncidentRecorder
 from supervise.runtime.job import Job
 from supervise.runtime.profiles import Profiles
 from supervise.runtime.sampler import Sampler
-from supervise.runtime.stall_sampler import Lookout
+from supervise.runtime.stall_sampler import StallSampler
 from supervise.runtime.stop import Stop
 from supervise.runtime.wind_down import WindDown
 
@@ -55,7 +55,7 @@ class Supervisor:
         self._platform = platform = detect(options, command, os.environ)
         log.speaks_for_job = platform.topology.node_rank == 0 or not platform.merges_output
         secret = {"SUPERVISE_SECRET": platform.secret} if platform.secret else {}
-        self.coordinator = join_crew(platform.topology, options, {**os.environ, **secret})
+        self.coordinator = open_coordinator(platform.topology, options, {**os.environ, **secret})
         closing.callback(self.coordinator.close)
         self._resumer = Resumer(options, platform.command, self.coordinator, platform.topology.nnodes)
         self._directory = RunDirectory(options, platform.topology, platform.run_dir)
@@ -72,9 +72,9 @@ class Supervisor:
         options = self._options
         sinks: list[Sink] = [self._directory.note_event, self._status.note_event]
         if options.notify or options.on_event:
-            from supervise.monitor.notifier import Couriers
+            from supervise.monitor.notifier import Notifier
 
-            sinks.append(closing.enter_context(contextlib.closing(Couriers(options, self._directory))).note_event)
+            sinks.append(closing.enter_context(contextlib.closing(Notifier(options, self._directory))).note_event)
         if options.http:
             from supervise.monitor.server import serve
 
@@ -126,7 +126,7 @@ class Supervisor:
                 reason = decision.reason if ending.kind in FAILURES else ending.reason
                 return Ending(ending.kind, decision.exit_code, reason)
 
-    def _attempt(self, handover: Handover) -> Outcome:
+    def _attempt(self, handover: Handover) -> AttemptResult:
         options, job, platform, history = self._options, self._job, self._platform, self.history
         resumer, gpus, directory = self._resumer, self._gpus, self._directory
         number = history.begin_attempt(handover.checkpoint, handover.refused)
@@ -135,13 +135,13 @@ class Supervisor:
             self._observer.probes.close()
         write_output = functools.partial(directory.write_output, number)
         observer = self._observer = Observer(options, number, job.guardian, job.address, write_output)
-        stalls = Lookout(options.policy, observer)
+        stalls = StallSampler(options.policy, observer)
         may_run_again = options.max_restarts or platform.stop_budget is not None
         profiles = Profiles(job, history.emit, number if may_run_again else None)
         wind_down = WindDown(options, job, observer, profiles, platform.stop_budget, platform.topology.nnodes)
         sampler = Sampler(options, job, observer, stalls, gpus, platform, resumer, self._requests, wind_down, history)
         collectors = Collectors(options, job, observer, stalls, gpus, folder).all
-        incidents = Investigator(collectors, self.coordinator, directory, history)
+        incidents = IncidentRecorder(collectors, self.coordinator, directory, history)
         stop = Stop(options.grace, job, observer, gpus, profiles, wind_down, resumer.saving, history.emit)
 
         environment = job_environment(os.environ, options, directory.path, number, job.address)
@@ -161,22 +161,22 @@ class Supervisor:
         self.history.note_tick(sample, decision, self._resumer.checkpoint, self._resumer.resumed_at)
         self._status.publish(self.history.run, sample, decision)
 
-    def _decide_restart(self, outcome: Outcome) -> Aftermath:
+    def _decide_restart(self, outcome: AttemptResult) -> RestartDecision:
         history, max_restarts, topology = self.history, self._options.max_restarts, self._platform.topology
         may_restart = max_restarts and outcome.ending.kind in FAILURES
         mine = _NodeReport(tuple(outcome.still_held), self._resumer.newest_complete_step() if may_restart else None)
 
-        def decide(reports: Mapping[int, _NodeReport]) -> Aftermath:
+        def decide(reports: Mapping[int, _NodeReport]) -> RestartDecision:
             held = [thing for report in reports.values() for thing in report.still_held]
             newest = max((report.newest_step for report in reports.values() if report.newest_step), default=None)
             decision = decide_restart(history.run, history.first_attempt, max_restarts, newest, held)
             if decision.restart and len(reports) < topology.nnodes:
                 reason = "not every node is there to restart"
-                return Aftermath(restart=False, exit_code=EXIT_RETRY_ELSEWHERE, reason=reason)
+                return RestartDecision(restart=False, exit_code=EXIT_RETRY_ELSEWHERE, reason=reason)
             return decision
 
-        topic, types = f"restart-{history.round}", (_NodeReport, Aftermath)
-        agreed = self.coordinator.settle(topic, mine, decide, types, _RESTART_DECISION_TIMEOUT)
+        topic, types = f"restart-{history.round}", (_NodeReport, RestartDecision)
+        agreed = self.coordinator.agree(topic, mine, decide, types, _RESTART_DECISION_TIMEOUT)
         return agreed or decide({topology.node_rank: mine})
 
     def _finish(self, ending: Ending) -> int:

@@ -17,13 +17,13 @@ from supervise.model.decision import Ending, EndKind, signal_ending
 from supervise.model.sample import Sample
 from supervise.monitor.requests import ControlRequests
 from supervise.observe.job import Observer
-from supervise.observe.process_table import Roster, out_of_reach
+from supervise.observe.process_table import ProcessTable, out_of_reach
 from supervise.platforms.base import Platform
 from supervise.probe.launchers import is_launcher
 from supervise.resume.resumer import Resumer
 from supervise.runtime.history import History
 from supervise.runtime.job import Job
-from supervise.runtime.stall_sampler import Lookout
+from supervise.runtime.stall_sampler import StallSampler
 from supervise.runtime.wind_down import WindDown
 from supervise.system.beat import next_sample
 from supervise.system.procfs import holds_gpu
@@ -41,7 +41,7 @@ class Sampler:
         options: Options,
         job: Job,
         observer: Observer,
-        stalls: Lookout,
+        stalls: StallSampler,
         gpus: GpuWatch,
         platform: Platform,
         resumer: Resumer,
@@ -52,20 +52,22 @@ class Sampler:
         self._options, self._job, self._observer, self._stalls, self._gpus = options, job, observer, stalls, gpus
         self._platform, self._resumer, self._requests = platform, resumer, requests
         self._wind_down, self._history = wind_down, history
-        self._leftovers = Leftovers(observer.roster, job.guardian)
+        self._leftovers = Leftovers(observer.table, job.guardian)
         self._sample = Sample(time.monotonic())
         self._ending: Ending | None = None  # this node's own
 
     def next_sample(self) -> Sample:
         self._wait_for_tick()
-        self._sample = self._wind_down.follow(self._stalls.add_looks(self._blind_if_out_of_reach(self._take_sample())))
+        self._sample = self._wind_down.follow(
+            self._stalls.add_wait_states(self._blind_if_out_of_reach(self._take_sample()))
+        )
         return self._sample
 
     def is_not_a_stop(self, received: Signalled) -> bool:
         in_debugger = received.number == signal.SIGINT and any(map(is_in_debugger, self._sample.ranks))
         if received.reached_job and in_debugger:  # Ctrl-C at a debugger's prompt
             return True
-        return self._platform.on_signal(received.number, self._observer.roster.processes)
+        return self._platform.on_signal(received.number, self._observer.table.processes)
 
     def _wait_for_tick(self) -> None:
         """Cut short by anything that ends the attempt."""
@@ -86,7 +88,9 @@ class Sampler:
 
     def _follow_resume(self) -> Ending | None:
         observer, resumer = self._observer, self._resumer
-        ending = resumer.check(observer.output.take_sightings(), observer.take_notes(), self._history.previous_attempt)
+        ending = resumer.check(
+            observer.output.take_step_counts(), observer.take_notes(), self._history.previous_attempt
+        )
         try:
             for pid, question in () if ending else observer.probes.take_questions():
                 observer.probes.answer(pid, question, resumer.answer(question))
@@ -96,7 +100,7 @@ class Sampler:
 
     def _take_sample(self) -> Sample:
         sample = self._observer.sample(self._stalls.stalled)
-        processes = self._observer.roster.processes
+        processes = self._observer.table.processes
         sample = replace(sample, gpus=self._gpus.read(processes).gpus)
         if told := self._wind_down.signal:  # it outranks a wait for the other nodes to finish
             self._ending = signal_ending(told.number) if self._wind_down.job_has_left else None
@@ -139,7 +143,7 @@ class Sampler:
     def _blind_if_out_of_reach(self, sample: Sample) -> Sample:
         if self._options.nnodes == 1:  # the user wants this node judged by itself
             return sample
-        if problem := out_of_reach(self._observer.roster, sample, self._platform.topology.nnodes > 1):
+        if problem := out_of_reach(self._observer.table, sample, self._platform.topology.nnodes > 1):
             self._warn(f"no hang will be stopped: {problem}. With --nnodes 1 it is judged by what shows here")
         return replace(sample, blind=True) if problem else sample
 
@@ -149,17 +153,19 @@ class Sampler:
 
 
 class Leftovers:
-    def __init__(self, roster: Roster, guardian: int) -> None:
+    """Processes that outlive a command that succeeded: is any of it work to be watched to its end?"""
+
+    def __init__(self, table: ProcessTable, guardian: int) -> None:
         self.lasting = False
         self.training = False  # then they are judged like any job; mere leftovers can be no hang
-        self._roster = roster
+        self._table = table
         self._guardian = guardian
         self._first: Sample | None = None
         self._active_at = 0.0
 
     def at_work(self, sample: Sample) -> bool:
         """Output is no reason to wait: a wrapper's logging loop would print for ever."""
-        left = [process for process in self._roster.processes if process.role is not Role.TELEMETRY]
+        left = [process for process in self._table.processes if process.role is not Role.TELEMETRY]
         if not left:
             return False
         if self._first is None:

@@ -15,10 +15,10 @@ from supervise.model.stacks import Snapshot
 from supervise.observe.job import Observer
 from supervise.stacks.waiting import is_telemetry, read_state
 
-_STACKS_BUDGET, _RECORDS_BUDGET = 3.0, 0.7
+_STACKS_TIMEOUT, _RECORDS_TIMEOUT = 3.0, 0.7
 
 
-class Lookout:
+class StallSampler:
     """Goes by this node's progress alone: a look costs little and harms nothing."""
 
     def __init__(self, policy: Policy, observer: Observer) -> None:
@@ -30,7 +30,7 @@ class Lookout:
         self._due = self._moved_at + wait_state.first_look_after(policy, 0)
         self._children_due = self._moved_at + dump_limit(policy)  # there are many, so they are read seldom
         self._debugged: set[int | None] = set()  # ranks with a child in a debugger
-        self.sights: dict[int, wait_state.Sight] = {}  # by pid
+        self.histories: dict[int, wait_state.StackHistory] = {}  # by pid
 
     @property
     def stalled(self) -> bool:
@@ -39,13 +39,15 @@ class Lookout:
     @property
     def still(self) -> dict[int, Snapshot]:
         """The ranks that have stood in one place for a while, as last seen."""
-        return {pid: sight.snapshot for pid, sight in self.sights.items() if wait_state.may_dump_records(sight)}
+        return {
+            pid: history.snapshot for pid, history in self.histories.items() if wait_state.may_dump_records(history)
+        }
 
-    def add_looks(self, sample: Sample) -> Sample:
+    def add_wait_states(self, sample: Sample) -> Sample:
         self._progress = follow_progress(self._progress, sample)
         if self._progress.moved:
             self._usual_gap += (sample.time - self._moved_at - self._usual_gap) / 4
-            self._moved_at, self.sights, self._debugged = sample.time, {}, set()
+            self._moved_at, self.histories, self._debugged = sample.time, {}, set()
             self._children_due = sample.time + dump_limit(self._policy)
             self._due = sample.time + wait_state.first_look_after(self._policy, self._usual_gap)
             return sample
@@ -60,29 +62,30 @@ class Lookout:
     def _look(self, now: float) -> None:
         from supervise.capture.processes import read_stacks  # not needed until a stall
 
-        roster, probes = self._observer.roster, self._observer.probes
-        ranks = [rank for rank in roster.ranks.values() if roster.is_python(rank)]
-        found = read_stacks(ranks, _STACKS_BUDGET, probes)
-        self.sights = {
-            pid: wait_state.see(self.sights.get(pid), stacks.snapshot, now)
+        table, probes = self._observer.table, self._observer.probes
+        ranks = [rank for rank in table.ranks.values() if table.is_python(rank)]
+        found = read_stacks(ranks, _STACKS_TIMEOUT, probes)
+        self.histories = {
+            pid: wait_state.see(self.histories.get(pid), stacks.snapshot, now)
             for pid, stacks in found.items()
             if stacks.snapshot
         }
         self._observer.meter.telemetry_threads = {
-            pid: [thread.id for thread in sight.snapshot if is_telemetry(thread)] for pid, sight in self.sights.items()
+            pid: [thread.id for thread in history.snapshot if is_telemetry(thread)]
+            for pid, history in self.histories.items()
         }
         if self._debugged or now >= self._children_due:
             self._children_due = now + shortest_timeout(self._policy) / 3
-            children = [p for p in roster.processes if p.role is Role.WORKER and roster.is_python(p)]
-            below = read_stacks(children, _STACKS_BUDGET, None)
+            children = [p for p in table.processes if p.role is Role.WORKER and table.is_python(p)]
+            below = read_stacks(children, _STACKS_TIMEOUT, None)
             self._debugged = {child.rank for child in children if read_state(below[child.pid].snapshot).in_debugger}
-        for pid, answer in probes.waits(self.still, _RECORDS_BUDGET, wait_state.summarise).items():
-            sight = self.sights[pid] = replace(self.sights[pid], call_timeout=answer.call_timeout)
+        for pid, answer in probes.waits(self.still, _RECORDS_TIMEOUT, wait_state.summarise).items():
+            history = self.histories[pid] = replace(self.histories[pid], call_timeout=answer.call_timeout)
             # Where two jobs share rank numbers, their records must not be compared.
-            if answer.records and not roster.cast.ambiguous:
-                self.sights[pid] = wait_state.add_records(sight, answer.records, now)
+            if answer.records and not table.roles.ambiguous:
+                self.histories[pid] = wait_state.add_records(history, answer.records, now)
 
     def _with_look(self, rank: RankSample) -> RankSample:
-        if rank.gone or rank.pid not in self.sights:
+        if rank.gone or rank.pid not in self.histories:
             return rank
-        return replace(rank, look=wait_state.observed(self.sights[rank.pid], rank.rank in self._debugged))
+        return replace(rank, look=wait_state.observed(self.histories[rank.pid], rank.rank in self._debugged))

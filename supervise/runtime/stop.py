@@ -14,7 +14,7 @@ from supervise.runtime.job import Job
 from supervise.runtime.profiles import Profiles
 from supervise.runtime.wind_down import WindDown
 from supervise.system.procfs import holds_gpu
-from supervise.system.stopping import RELEASE_PATIENCE, SAVE_PATIENCE, Stopped, spare_unless, stop_tree
+from supervise.system.stopping import RELEASE_TIMEOUT, SAVE_TIMEOUT, Stopped, spare_unless, stop_tree
 
 
 class Stop:
@@ -49,9 +49,9 @@ class Stop:
 
         kind, finished = ending.kind, ending.kind is EndKind.FINISHED
         self._observer.refresh()
-        locks = BuildLocks(self._observer.roster.processes, captures)
+        locks = BuildLocks(self._observer.table.processes, captures)
         if kind is EndKind.REFUSED:  # no SIGTERM: its handler might save over the checkpoint
-            stopped = stop_tree(self._observer.roster.tree, 0, self._job.wait, hurry=lambda: True)
+            stopped = stop_tree(self._observer.table.tree, 0, self._job.wait, hurry=lambda: True)
         else:
             stopped = self._stop_gently(finished)
         self._job.flush()
@@ -65,14 +65,14 @@ class Stop:
         return held
 
     def _stop_gently(self, finished: bool) -> Stopped:
-        job, roster = self._job, self._observer.roster
+        job, table = self._job, self._observer.table
         while not job.stop_signal and not finished and self._save_goes_on():
             job.wait(0.5)
-        self.profiles.end(roster.processes, finished, self._wind_down.time_left, self._out_of_time)
+        self.profiles.end(table.processes, finished, self._wind_down.time_left, self._out_of_time)
         if finished:
             on_gpus = self._gpus.pids
-            self._spared = spare_unless(roster.tree, lambda pid: pid in on_gpus or holds_gpu(pid))
-        return stop_tree(roster.tree, self._grace, job.wait, self._save_goes_on, self._out_of_time)
+            self._spared = spare_unless(table.tree, lambda pid: pid in on_gpus or holds_gpu(pid))
+        return stop_tree(table.tree, self._grace, job.wait, self._save_goes_on, self._out_of_time)
 
     def _out_of_time(self) -> bool:
         # The platform's SIGKILL would tear a save no later than ours, so a save keeps its chance.
@@ -82,14 +82,14 @@ class Stop:
         now = time.monotonic()
         if now - self._saving_checked >= 0.5:
             self._observer.refresh()
-            self._saving, self._saving_checked = self._is_saving(self._observer.roster.processes), now
+            self._saving, self._saving_checked = self._is_saving(self._observer.table.processes), now
         if self._saving and self._save_deadline is None:
-            self._save_deadline = now + SAVE_PATIENCE
-            log.info(f"a checkpoint is being written; waiting up to {format_duration(SAVE_PATIENCE)} for it.")
+            self._save_deadline = now + SAVE_TIMEOUT
+            log.info(f"a checkpoint is being written; waiting up to {format_duration(SAVE_TIMEOUT)} for it.")
         return self._saving and now < (self._save_deadline or 0)
 
     def _wait_for_gpus(self) -> list[str]:
-        deadline = time.monotonic() + RELEASE_PATIENCE
+        deadline = time.monotonic() + RELEASE_TIMEOUT
         while (held := self._gpus.unreleased()) != [] and time.monotonic() < deadline and not self._job.stop_signal:
             self._job.wait(0.1)
         return held or []
@@ -97,7 +97,7 @@ class Stop:
     def _report(self, stopped: Stopped, held: Sequence[str], finished: bool) -> None:
         self._emit("cleared", processes=stopped.total, still_held=held)
         if held:
-            log.info(f"still held after {format_duration(RELEASE_PATIENCE)}: {'; '.join(held)}.")
+            log.info(f"still held after {format_duration(RELEASE_TIMEOUT)}: {'; '.join(held)}.")
         elif stopped.total and finished:
             log.info(f"the job left {_processes(stopped.total)} on a GPU: stopped.")
         elif stopped.total:

@@ -15,9 +15,9 @@ from supervise.model.sample import Sample, StopSignal
 from supervise.observe.job import Observer
 from supervise.runtime.job import Job
 from supervise.runtime.profiles import Profiles
-from supervise.system.stopping import SIGNAL_PATIENCE, send_signal
+from supervise.system.stopping import SIGNAL_TIMEOUT, send_signal
 
-_BUDGET_MARGIN = 3.0  # of the platform's time, for the last words
+_KILL_MARGIN = 3.0  # of the platform's time, for the last words
 _SAME_SIGTERM = 2.0  # SLURM sends it twice, and the second could break into a handler that is saving
 
 
@@ -29,7 +29,7 @@ class WindDown:
     ) -> None:
         self.signal: StopSignal | None = None
         self._options, self._job, self._observer, self._profiles = options, job, observer, profiles
-        self._roster = observer.roster
+        self._table = observer.table
         self._stop_budget, self._nnodes = stop_budget, nnodes
         self._lifeless = False  # by what this node shows
         self._clocks = Clocks()
@@ -46,11 +46,11 @@ class WindDown:
     def pass_on(self, number: int, reached_job: bool = False) -> None:
         if self.signal is None:
             self._began = time.monotonic()
-            patience = max(self._options.grace, SIGNAL_PATIENCE)
+            patience = max(self._options.grace, SIGNAL_TIMEOUT)
             self.signal = StopSignal(number, min(patience, self.time_left))
             log.info(f"got {signal.Signals(number).name}; stopping the job, which has time for as long as it works.")
             self._observer.refresh()
-            self._profiles.end(self._roster.processes, False, self.time_left, lambda: self._job.hurried)
+            self._profiles.end(self._table.processes, False, self.time_left, lambda: self._job.hurried)
         repeated = number == signal.SIGTERM and time.monotonic() - self._sigterm_at < _SAME_SIGTERM
         self._sigterm_at = time.monotonic() if number == signal.SIGTERM else self._sigterm_at
         if not reached_job and not repeated:
@@ -71,10 +71,10 @@ class WindDown:
         budget = self._stop_budget
         if budget is None or self._began < 0:
             return float("inf")
-        return self._began + budget - min(_BUDGET_MARGIN, budget / 4) - time.monotonic()
+        return self._began + budget - min(_KILL_MARGIN, budget / 4) - time.monotonic()
 
     def follow(self, sample: Sample) -> Sample:
-        self._profiles.note(self._roster.processes)
+        self._profiles.note(self._table.processes)
         if self.signal:
             sample = replace(sample, stop_signal=self.signal)
             self._clocks = advance(self._clocks, sample, self._options.policy)
@@ -84,15 +84,15 @@ class WindDown:
 
     @property
     def job_has_left(self) -> bool:
-        job, roster = self._job, self._roster
+        job, table = self._job, self._table
         top_runs = job.top is not None and job.exit_code is None
-        return job.hurried or not (top_runs or any(map(roster.is_python, roster.ranks.values())))
+        return job.hurried or not (top_runs or any(map(table.is_python, table.ranks.values())))
 
     def _tell_orphans(self) -> None:
         """A wrapper script dies of the signal and passes nothing on."""
         if self._job.exit_code is None:
             return
-        left = self._roster.stats
+        left = self._table.stats
         for process in left.values():
             if process.parent not in left and process.pid not in self._told_orphans:
                 self._told_orphans.add(process.pid)

@@ -15,7 +15,7 @@ from supervise.probe.launchers import LAUNCHERS
 from supervise.stacks.frames import function_name
 
 
-class Doing(Enum):
+class ActivityKind(Enum):
     """What a process does. The value completes the sentence "Rank 3 ..."."""
 
     COLLECTIVE = "waits in a collective"
@@ -43,7 +43,7 @@ class Doing(Enum):
 class Sign(NamedTuple):
     """A row of the table."""
 
-    doing: Doing
+    doing: ActivityKind
     pattern: re.Pattern[str]
     sure: bool
 
@@ -56,22 +56,26 @@ _DISTRIBUTED = (
 SIGNS = tuple(
     Sign(doing, re.compile(pattern), sure)
     for doing, sure, pattern in (
-        (Doing.DEBUGGER, _LIKELY, r"(?:^|/)(?:i?pdb|bdb)\.py:|pydevd.*:_?do_wait_suspend|debugpy.*:wait_for_client"),
         (
-            Doing.DEBUGGER,
+            ActivityKind.DEBUGGER,
+            _LIKELY,
+            r"(?:^|/)(?:i?pdb|bdb)\.py:|pydevd.*:_?do_wait_suspend|debugpy.*:wait_for_client",
+        ),
+        (
+            ActivityKind.DEBUGGER,
             _SURE,
             r"(?:(?:^|/)[pb]db\.py|/(?:ipdb|pudb|remote_pdb|web_pdb)\b.*|pydevd.*)"
             r":(?:interaction|_cmdloop|_?do_wait_suspend)$|debugpy.*:wait_for_client$",
         ),
-        (Doing.LOCK_FILE, _LIKELY, r"file_baton\.py:wait|filelock/.*:acquire|:fcntl_(?:flock|lockf)"),
+        (ActivityKind.LOCK_FILE, _LIKELY, r"file_baton\.py:wait|filelock/.*:acquire|:fcntl_(?:flock|lockf)"),
         (
-            Doing.RENDEZVOUS,
+            ActivityKind.RENDEZVOUS,
             _LIKELY,
             r":(?:init_process_group|_store_based_barrier|_new_process_group_helper)$|rendezvous\.py:",
         ),
-        (Doing.POINT_TO_POINT, _LIKELY, r"pipe/p2p\.py:|p2p_communication\.py:|pipelining/.*:_wait_batch_p2p"),
+        (ActivityKind.POINT_TO_POINT, _LIKELY, r"pipe/p2p\.py:|p2p_communication\.py:|pipelining/.*:_wait_batch_p2p"),
         (
-            Doing.COLLECTIVE,
+            ActivityKind.COLLECTIVE,
             _LIKELY,
             r"distributed_c10d\.py:(?!_object_to|_tensor_to)|deepspeed/comm/|horovod/.*:synchronize"
             r"|_functional_collectives|_fsdp_collectives\.py:|distributed/utils\.py:_(?:verify_param|sync_)"
@@ -81,57 +85,57 @@ SIGNS = tuple(
             r"|:(?:c10d::\w*(?:Work|ProcessGroup)|gloo::|p?nccl[A-Z])",
         ),
         (
-            Doing.COLLECTIVE,
+            ActivityKind.COLLECTIVE,
             _SURE,
             rf"{_DISTRIBUTED}_?(?:all_?reduce|all_?gather|all_to_all|reduce|broadcast|gather|scatter|barrier"
             r"|wait_tensor|sync_params|sync_module_states|verify_param_shape|distributed_broadcast)",
         ),
         (
-            Doing.POINT_TO_POINT,
+            ActivityKind.POINT_TO_POINT,
             _SURE,
             rf"{_DISTRIBUTED}(?:i?send|i?recv|batch_isend_irecv|(?:send|recv)_object_list|monitored_barrier"
             r"|_wait_batch_p2p)$",
         ),
         (
-            Doing.RENDEZVOUS,
+            ActivityKind.RENDEZVOUS,
             _SURE,
             rf"{_DISTRIBUTED}(?:(?:init|destroy)_process_group|new_group|_new_group_with_tag|split_group"
             r"|_new_process_group_helper|_create_c10d_store|_store_based_barrier|_\w+_rendezvous_handler)$",
         ),
-        (Doing.LOADER, _LIKELY, r"utils/data/(?:dataloader|_utils/fetch)\.py:"),
+        (ActivityKind.LOADER, _LIKELY, r"utils/data/(?:dataloader|_utils/fetch)\.py:"),
         (
-            Doing.SAVING,
+            ActivityKind.SAVING,
             _LIKELY,
             r"serialization\.py:_?save|:save_(?:file|pretrained|checkpoint)$|checkpoint/filesystem\.py:",
         ),
         (
-            Doing.COMPILING,
+            ActivityKind.COMPILING,
             _LIKELY,
             r"cpp_extension\.py:|torch/_inductor/(?:compile_fx|codecache|async_compile)|triton/compiler",
         ),
-        (Doing.EXITING, _LIKELY, r"threading\.py:_shutdown|multiprocessing/util\.py:_exit_function"),
+        (ActivityKind.EXITING, _LIKELY, r"threading\.py:_shutdown|multiprocessing/util\.py:_exit_function"),
         (
-            Doing.DEVICE_WAIT,
+            ActivityKind.DEVICE_WAIT,
             _LIKELY,
             r"cuda/(?:_*init_*|streams)\.py:synchronize|:cu\w+Synchronize|::_local_scalar_dense_cuda",
         ),
-        (Doing.DEVICE_WAIT, _SURE, r"torch/(?:cuda/(?:__init__|streams)|accelerator/__init__)\.py:synchronize$"),
+        (ActivityKind.DEVICE_WAIT, _SURE, r"torch/(?:cuda/(?:__init__|streams)|accelerator/__init__)\.py:synchronize$"),
         (
-            Doing.DRIVER,
+            ActivityKind.DRIVER,
             _LIKELY,
             r"libcuda(?:rt)?[.-]|libamdhip|:cu(?:da)?(?:Launch|Mem|Malloc|Free|Stream|Event|Device|Ctx)",
         ),
         (
-            Doing.NETWORK,
+            ActivityKind.NETWORK,
             _LIKELY,  # clients hand transfers to threads of their own, and wait for those
             r"(?:^|/)(?:(?:socket|ssl|http/client)\.py:|fsspec/asyn\.py:"
             r"|(?:boto3|botocore|s3transfer|s3fs|gcsfs|huggingface_hub|requests|urllib3|httpx|grpc|wandb|mlflow)/)",
         ),
-        (Doing.CHILD, _LIKELY, r"(?:^|/)subprocess\.py:|popen_fork\.py:"),
-        (Doing.BACKWARD, _LIKELY, r"torch/autograd/(?:graph|_*init_*)\.py:|:torch::autograd::Engine::execute"),
-        (Doing.BACKWARD, _SURE, r"torch/autograd/(?:graph|__init__)\.py:"),
+        (ActivityKind.CHILD, _LIKELY, r"(?:^|/)subprocess\.py:|popen_fork\.py:"),
+        (ActivityKind.BACKWARD, _LIKELY, r"torch/autograd/(?:graph|_*init_*)\.py:|:torch::autograd::Engine::execute"),
+        (ActivityKind.BACKWARD, _SURE, r"torch/autograd/(?:graph|__init__)\.py:"),
         (
-            Doing.LOCK,
+            ActivityKind.LOCK,
             _LIKELY,
             r"(?:^|/)(?:threading|queue|multiprocessing/(?:synchronize|queues|pool)|futures/_base)\.py:"
             r"(?:wait|join|get|put|acquire|result|__enter__|_wait_for_tstate_lock)$|logging/_*init_*\.py:_?acquire"
@@ -189,5 +193,5 @@ def shows(pattern: re.Pattern[str], frames: tuple[Frame, ...]) -> bool:
 
 
 @lru_cache(4096)
-def surely_doing(frame: Frame) -> Doing | None:
+def surely_doing(frame: Frame) -> ActivityKind | None:
     return next((sign.doing for sign in SIGNS if sign.sure and matches(sign.pattern, frame)), None)

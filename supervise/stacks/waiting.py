@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from supervise.model.stacks import Snapshot, Thread
 from supervise.stacks import table
-from supervise.stacks.table import Doing, matches, shows, surely_doing
+from supervise.stacks.table import ActivityKind, matches, shows, surely_doing
 
 
 class StackState(NamedTuple):
@@ -27,15 +27,17 @@ def read_state(snapshot: Snapshot) -> StackState:
     training = training_threads(snapshot)
     doing = [surely_doing(thread.frames[0]) for thread in training]
     compiling = any(matches(table.COMPILER, thread.frames[0]) for thread in training)
-    in_backward = doing[:1] == [Doing.BACKWARD] and not compiling
+    in_backward = doing[:1] == [ActivityKind.BACKWARD] and not compiling
     others = [thread for thread in snapshot if thread.frames and thread not in training[: None if in_backward else 1]]
     return StackState(
-        waits_for_peers=not {Doing.COLLECTIVE, Doing.POINT_TO_POINT, Doing.RENDEZVOUS}.isdisjoint(doing),
-        in_collective=Doing.COLLECTIVE in doing,
+        waits_for_peers=not {ActivityKind.COLLECTIVE, ActivityKind.POINT_TO_POINT, ActivityKind.RENDEZVOUS}.isdisjoint(
+            doing
+        ),
+        in_collective=ActivityKind.COLLECTIVE in doing,
         in_backward=in_backward,
-        in_device_sync=Doing.DEVICE_WAIT in doing,
+        in_device_sync=ActivityKind.DEVICE_WAIT in doing,
         in_graph_capture=any(shows(table.GRAPH_CAPTURE, thread.frames) for thread in snapshot),
-        in_debugger=any(surely_doing(frame) is Doing.DEBUGGER for thread in snapshot for frame in thread.frames),
+        in_debugger=any(surely_doing(frame) is ActivityKind.DEBUGGER for thread in snapshot for frame in thread.frames),
         computing=any(thread.active is not False for thread in training),
         free_thread=any(map(_is_free, others)),
         awaits_threads=any(shows(table.AWAITS_THREADS, thread.frames[:5]) for thread in training[:1]),
@@ -44,7 +46,7 @@ def read_state(snapshot: Snapshot) -> StackState:
 
 def _is_free(thread: Thread) -> bool:
     innermost = thread.frames[0]
-    if surely_doing(innermost) is Doing.COLLECTIVE or matches(table.POOL_THREAD, innermost):
+    if surely_doing(innermost) is ActivityKind.COLLECTIVE or matches(table.POOL_THREAD, innermost):
         return False
     return not shows(table.SERVICE_THREAD, thread.frames) and not is_telemetry(thread)
 

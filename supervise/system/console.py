@@ -20,6 +20,8 @@ def file_identity(descriptor: int) -> tuple[int, int]:
 
 
 class Stream:
+    """Our stdout or stderr."""
+
     def __init__(self, descriptor: int, name: str) -> None:
         self.name = name
         self.writer = BoundedWriter(descriptor, BACKLOG_BYTES)
@@ -72,6 +74,8 @@ class Stream:
 
 
 class Console:
+    """Both streams, and our own messages on stderr."""
+
     def __init__(self) -> None:
         self.stderr = Stream(2, "stderr")
         # Where both lead to one place they share one stream, which keeps their order.
@@ -82,9 +86,9 @@ class Console:
         line = f"[supervise] {time.strftime('%H:%M:%S')} {text}\n"
         self.stderr.write(b"\n" * self.stderr.mid_line + line.encode(errors="replace"))
 
-    def flushed(self, patience: float) -> bool:
-        """All is written, or the reader has taken nothing for `patience` seconds."""
-        return all(not stream.writer.backlog or stream.writer.stalled_for > patience for stream in self.streams)
+    def flushed(self, timeout: float) -> bool:
+        """All is written, or the reader has taken nothing for `timeout` seconds."""
+        return all(not stream.writer.backlog or stream.writer.stalled_for > timeout for stream in self.streams)
 
     def report_losses(self) -> None:
         for stream in self.streams:

@@ -11,10 +11,10 @@ from supervise import log
 from supervise.system.linux import signal_me_when_parent_dies
 from supervise.system.procfs import read_file
 
-_SENDER_PATIENCE = 0.02  # systemd and SLURM signal one process after another
+_SENDER_TIMEOUT = 0.02  # systemd and SLURM signal one process after another
 
 
-class Witness:
+class GroupSignalDetector:
     """A `cat` in our group that inherits our blocked signals, so that whatever the group gets stays pending in it.
 
     Passing on what the job already has would break into a handler that is saving.
@@ -40,7 +40,7 @@ class Witness:
         """A pending signal cannot be cleared from outside, so it can tell only once for each kind."""
         if self.pid is None or number in self._heard:
             return False
-        time.sleep(_SENDER_PATIENCE)
+        time.sleep(_SENDER_TIMEOUT)
         pending = re.search(rb"ShdPnd:\s*([0-9a-f]+)", read_file(self.pid, "status") or b"")
         if pending and int(pending[1], 16) >> (number - 1) & 1:
             self._heard.add(number)

@@ -18,11 +18,11 @@ from supervise.probe.errors import unlogged
 from supervise.system import linux, wire
 from supervise.system.console import Console
 from supervise.system.deadline import Pending
-from supervise.system.group_signals import Witness
+from supervise.system.group_signals import GroupSignalDetector
 from supervise.system.procfs import holds_gpu, read_stat
 from supervise.system.relay import Relay
 from supervise.system.spawning import spawn
-from supervise.system.stopping import SIGNAL_PATIENCE, Stopped, spare_unless, stop_tree, while_writing
+from supervise.system.stopping import SIGNAL_TIMEOUT, Stopped, spare_unless, stop_tree, while_writing
 from supervise.system.tree import job_tree
 from supervise.system.writer import BoundedWriter
 
@@ -32,7 +32,7 @@ _PASSED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGURG
 _WATCHDOG_BACKLOG_BYTES = 32 << 20
 _PING_SECONDS, _URGENT_PING_SECONDS = 5.0, 1.0
 _PINGS_MISSED_WHEN_FROZEN = 10
-_READER_PATIENCE_AFTER_SIGNAL = 10.0
+_READER_TIMEOUT_AFTER_SIGNAL = 10.0
 
 
 def guard(watchdog: Callable[[socket.socket, int, str], None], grace: float) -> NoReturn:
@@ -45,7 +45,7 @@ def guard(watchdog: Callable[[socket.socket, int, str], None], grace: float) -> 
     inherited_mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
     signals = linux.SignalReader([*heeded, signal.SIGCHLD])
     address = f"supervise-{os.urandom(12).hex()}"
-    witness = Witness()
+    detector = GroupSignalDetector()
     ours, theirs = socket.socketpair()
     guardian_pid = os.getpid()
     if (pid := os.fork()) == 0:
@@ -57,8 +57,8 @@ def guard(watchdog: Callable[[socket.socket, int, str], None], grace: float) -> 
         finally:
             os._exit(0)
     theirs.close()
-    exit_code = _Guardian(pid, ours, signals, witness, set(inherited_mask), address, grace).serve()
-    witness.dismiss()
+    exit_code = _Guardian(pid, ours, signals, detector, set(inherited_mask), address, grace).serve()
+    detector.dismiss()
     os._exit(exit_code)
 
 
@@ -87,7 +87,7 @@ class _Guardian:
         watchdog: int,
         connection: socket.socket,
         signals: linux.SignalReader,
-        witness: Witness,
+        detector: GroupSignalDetector,
         inherited_mask: set[int],
         address: str,
         grace: float,
@@ -96,13 +96,13 @@ class _Guardian:
         self._tree = job_tree(os.getpid(), read_stat(watchdog))
         self._connection = connection
         self._signals = signals
-        self._witness = witness
+        self._detector = detector
         self._inherited_mask = inherited_mask
         self._grace = grace
         self._console = Console()
         log.console = self._console.say
         self._to_watchdog = BoundedWriter(connection.fileno(), _WATCHDOG_BACKLOG_BYTES)
-        self._unpacker = wire.Unpacker()
+        self._unpacker = wire.MessageReader()
         self._selector = selectors.DefaultSelector()
         self._selector.register(connection, selectors.EVENT_READ, self._hear_watchdog)
         self._selector.register(signals.descriptor, selectors.EVENT_READ, self._take_signals)
@@ -224,7 +224,7 @@ class _Guardian:
 
     def _reached_job(self, number: int, from_terminal: bool) -> bool:
         # A hang-up from the kernel may have gone to us alone, as the session's leader.
-        to_group = self._witness.also_got(number) or (from_terminal and number in (signal.SIGINT, signal.SIGQUIT))
+        to_group = self._detector.also_got(number) or (from_terminal and number in (signal.SIGINT, signal.SIGQUIT))
         return to_group and (self._job is None or os.getpgid(self._job) == os.getpgrp())
 
     def _reap(self) -> None:
@@ -233,8 +233,8 @@ class _Guardian:
                 pid, code = ended[0], os.waitstatus_to_exitcode(ended[1])
                 if pid == self._watchdog:
                     self._watchdog = None
-                elif pid == self._witness.pid:
-                    self._witness.pid = None
+                elif pid == self._detector.pid:
+                    self._detector.pid = None
                 elif pid == self._job:
                     self._job, self._job_code = None, code if code >= 0 else EXIT_SIGNAL_BASE - code
                     self._relay.drain()
@@ -264,13 +264,13 @@ class _Guardian:
         while self._stop_code is not None and writing():
             time.sleep(0.1)
         grace = (
-            self._grace if self._stop_code is not None or not self._stop_signal else max(self._grace, SIGNAL_PATIENCE)
+            self._grace if self._stop_code is not None or not self._stop_signal else max(self._grace, SIGNAL_TIMEOUT)
         )
         return stop_tree(self._tree, grace, hold=writing, hurry=lambda: self._ctrl_cs >= CTRL_CS_TO_KILL)
 
     def _flush_console(self) -> None:
         """However slow the reader: without us the job would be waiting for it."""
-        while not self._console.flushed(_READER_PATIENCE_AFTER_SIGNAL if self._stop_signal else float("inf")):
+        while not self._console.flushed(_READER_TIMEOUT_AFTER_SIGNAL if self._stop_signal else float("inf")):
             self._turn(0.005)
 
     def _see_watchdog_out(self) -> None:

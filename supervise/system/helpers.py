@@ -16,6 +16,8 @@ Helper = subprocess.Popen[bytes]
 
 
 class Finished(NamedTuple):
+    """How a helper ended."""
+
     code: int | None  # None: it overran and was ended
     stdout: bytes
     stderr: str

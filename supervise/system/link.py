@@ -56,7 +56,7 @@ class Link:
         return message
 
     def _listen(self) -> None:
-        unpacker, gap, buffer = wire.Unpacker(), False, memoryview(bytearray(1 << 18))
+        unpacker, gap, buffer = wire.MessageReader(), False, memoryview(bytearray(1 << 18))
         with log.suppress(OSError):
             while size := self._connection.recv_into(buffer):
                 for message in unpacker.feed(bytes(buffer[:size])):

@@ -37,6 +37,8 @@ def return_free_heap() -> None:
 
 
 class Received(NamedTuple):
+    """A signal that has come."""
+
     number: int
     from_terminal: bool  # then the whole foreground group got it, the job included
 

@@ -18,6 +18,8 @@ CLOCK_SLACK = 0.1
 
 
 class Stat(NamedTuple):
+    """/proc/PID/stat."""
+
     pid: int
     name: str
     state: str
@@ -98,6 +100,8 @@ def holds_gpu(pid: int) -> bool:
 
 
 class Scheduling(NamedTuple):
+    """/proc/PID/schedstat."""
+
     queued_seconds: float  # ready to run, with no core free
     turns: int
 

@@ -33,6 +33,8 @@ class _Channel(NamedTuple):
 
 
 class Relay:
+    """Copies the job's output to the console and to the watchdog."""
+
     def __init__(
         self, console: Console, selector: selectors.BaseSelector, address: str, deliver: Callable[[Message], bool]
     ) -> None:

@@ -11,15 +11,17 @@ from supervise import log
 from supervise.system.procfs import Stat, bytes_moved, read_stat
 from supervise.system.tree import ProcessTree
 
-RELEASE_PATIENCE = 120.0
-SAVE_PATIENCE = 600.0
+RELEASE_TIMEOUT = 120.0
+SAVE_TIMEOUT = 600.0
 # A job that is told to stop may be healthy, so it gets as long to leave as torchrun gives its ranks.
-SIGNAL_PATIENCE = 30.0
+SIGNAL_TIMEOUT = 30.0
 _SAVE_BYTES_PER_SECOND = 50e3
 _POLL, _FIRST_POLL = 0.05, 0.01
 
 
 class Stopped(NamedTuple):
+    """How many processes a stop found, and those that would not end."""
+
     total: int
     survivors: tuple[Stat, ...]
 
@@ -43,7 +45,7 @@ def send_signal(pid: int, started: int, number: int) -> None:
 
 def while_writing(tree: ProcessTree) -> Callable[[], bool]:
     """A `hold` for those who know nothing of checkpoints: some member has lately moved more than logs do."""
-    deadline, checked, total, writing = time.monotonic() + SAVE_PATIENCE, 0.0, 0, True
+    deadline, checked, total, writing = time.monotonic() + SAVE_TIMEOUT, 0.0, 0, True
 
     def hold() -> bool:
         nonlocal checked, total, writing
@@ -69,7 +71,7 @@ def stop_tree(
     pause: Callable[[float], None] = time.sleep,
     hold: Callable[[], bool] = lambda: False,
     hurry: Callable[[], bool] = lambda: False,
-    patience: float = RELEASE_PATIENCE,
+    timeout: float = RELEASE_TIMEOUT,
 ) -> Stopped:
     """End every member. The grace does not run while `hold()`, and is over once `hurry()`."""
     seen: set[int] = set()
@@ -92,7 +94,7 @@ def stop_tree(
         if not hold():
             waited += time.monotonic() - before
 
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + timeout
     # A scan can miss a child that is forked while its parent exits; two in a row will not.
     while (left := tree.scan() or tree.scan()) and time.monotonic() < deadline:
         seen |= left.keys()

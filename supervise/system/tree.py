@@ -50,5 +50,5 @@ class ProcessTree:
 
 
 def job_tree(guardian: int, watchdog: Stat | None) -> ProcessTree:
-    """Children older than the watchdog are not the job's: the witness, or the tee of `supervise > >(tee log)`."""
+    """Children older than the watchdog are not the job's: our own `cat`, or the tee of `supervise > >(tee log)`."""
     return ProcessTree(guardian, watchdog.pid, (watchdog.started, watchdog.pid)) if watchdog else ProcessTree(guardian)

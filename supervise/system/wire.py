@@ -13,6 +13,8 @@ class _Tagged(msgspec.Struct, tag=True, array_like=True):
 
 
 class Launch(_Tagged):
+    """Start the job."""
+
     command: list[bytes]
     environment: dict[bytes, bytes]
     own_session: bool
@@ -20,6 +22,8 @@ class Launch(_Tagged):
 
 
 class Say(_Tagged):
+    """Print this on the console."""
+
     text: bytes
 
 
@@ -36,6 +40,8 @@ class Stopping(_Tagged):
 
 
 class Finish(_Tagged):
+    """Exit with this."""
+
     exit_code: int
 
 
@@ -48,23 +54,33 @@ class Ping(_Tagged):
 
 
 class Launched(_Tagged):
+    """The job has started."""
+
     pid: int
 
 
 class LaunchFailed(_Tagged):
+    """It could not."""
+
     errno: int
 
 
 class Exited(_Tagged):
+    """Its top process has ended."""
+
     code: int
 
 
 class Signalled(_Tagged):
+    """The guardian got a signal."""
+
     number: int
     reached_job: bool
 
 
 class Output(_Tagged):
+    """The job wrote this."""
+
     rank: int | None
     data: bytes
     after_gap: bool = False  # some before it was dropped
@@ -87,7 +103,9 @@ def encode(message: Message) -> bytes:
     return _LENGTH.pack(len(body)) + body
 
 
-class Unpacker:
+class MessageReader:
+    """Splits a stream of bytes into messages."""
+
     def __init__(self) -> None:
         self._buffer = bytearray()
 

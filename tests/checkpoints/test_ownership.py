@@ -8,7 +8,7 @@ import pytest
 
 from supervise import log
 from supervise.checkpoints.ownership import home_of
-from supervise.cluster.coordinator import Alone
+from supervise.cluster.coordinator import SingleNode
 from supervise.config import Options
 from supervise.errors import SuperviseError
 from supervise.model.decision import Ending, EndKind
@@ -45,7 +45,7 @@ class Run:
         self.said, self.attempts = [], itertools.count()
         log.console = self.said.append
         options = Options(checkpoint_dir=directory, **options)
-        self.resumer = Resumer(options, command.split(), Alone(options.policy))
+        self.resumer = Resumer(options, command.split(), SingleNode(options.policy))
         self.resumer.open_ledger(name)
 
     def start(self):

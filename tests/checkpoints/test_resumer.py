@@ -10,24 +10,24 @@ import pytest
 
 from supervise.checkpoints import writers
 from supervise.checkpoints.build_locks import BuildLocks
-from supervise.cluster.coordinator import Alone
+from supervise.cluster.coordinator import SingleNode
 from supervise.config import Options
 from supervise.errors import SuperviseError
 from supervise.model.capture import Process
 from supervise.model.decision import EndKind
-from supervise.model.run import Attempt
-from supervise.model.sample import Sighting
+from supervise.model.run import AttemptRecord
+from supervise.model.sample import StepCount
 from supervise.resume import agreement
 from supervise.resume.resumer import Resumer
 from tests.checkpoints import saves
 from tests.checkpoints.saves import age, cut, every_file, put, torch_file
 
-FRESH_START = [Sighting(count, 30, "step") for count in (1, 2, 3)]
+FRESH_START = [StepCount(count, 30, "step") for count in (1, 2, 3)]
 
 
-def resumer(root, command=("train",), crew=None, **options):
+def resumer(root, command=("train",), coordinator=None, **options):
     options = Options(checkpoint_dir=str(root), **options)
-    return Resumer(options, command, crew or Alone(options.policy))
+    return Resumer(options, command, coordinator or SingleNode(options.policy))
 
 
 def test_a_torn_save_is_set_aside_and_the_one_before_handed_over(tmp_path, said):
@@ -40,7 +40,7 @@ def test_a_torn_save_is_set_aside_and_the_one_before_handed_over(tmp_path, said)
     assert handover.environment["SUPERVISE_CHECKPOINT"] == str(whole)
     assert ([refused.step for refused in handover.refused], os.listdir(root)) == ([20], ["step-10.pt"])
     whole.read_bytes()
-    assert ours.check([Sighting(11, 30, "step")], [], Attempt(0, 0.0, 1.0, last_step=19)) is None
+    assert ours.check([StepCount(11, 30, "step")], [], AttemptRecord(0, 0.0, 1.0, last_step=19)) is None
     assert (ours.resumed_at, ours.newest_complete_step()) == (11, 10)
     assert said[0].startswith("step-20.pt is torn (the file is cut short): set aside as ")
     assert said[-1].startswith("resume from step-10.pt confirmed at step 11. Lost 9 steps, ")
@@ -152,9 +152,9 @@ class Meeting:
     def __init__(self, size):
         self.together, self.brought, self.answer, self.sizes = threading.Barrier(size, timeout=60), {}, None, {}
 
-    def crew(meeting, node):
+    def coordinator(meeting, node):
         class Member:
-            def settle(self, topic, mine, decide, types, within):
+            def agree(self, topic, mine, decide, types, within):
                 data = msgspec.json.encode(mine)
                 meeting.sizes[node] = max(len(data), meeting.sizes.get(node, 0))
                 meeting.brought[node] = msgspec.json.decode(data, type=types[0])
@@ -171,7 +171,7 @@ class Meeting:
 
         def run(node):
             try:
-                ours = resumer(roots[node], crew=self.crew(node), nnodes=nnodes or len(roots))
+                ours = resumer(roots[node], coordinator=self.coordinator(node), nnodes=nnodes or len(roots))
                 results[node] = ours.prepare(0).checkpoint.path
             except SuperviseError as error:
                 results[node] = error.exit_code

@@ -4,9 +4,9 @@ import functools
 import random
 
 from supervise.model.capture import Capture, LogText, Process, ProcessCapture, Role, Trigger
-from supervise.model.collectives import Collective, Records
+from supervise.model.collectives import Collective, FlightRecord
 from supervise.model.gpus import GpuActivity, GpuReading
-from supervise.model.sample import Look, RankSample, Sample, Work
+from supervise.model.sample import RankSample, Sample, WaitState, Work
 from supervise.model.stacks import Frame, Thread
 
 RANKS_PER_NODE = 8
@@ -52,7 +52,9 @@ def records_of(rank, nnodes, waiting, history):
     collectives = [_all_reduce(group, number, True) for group, number in issued]
     collectives += [_all_reduce("0", STUCK_AT, False)] * waiting
     own = ranks_of(node)
-    return Records(tuple(collectives), {"0": _group(nnodes * RANKS_PER_NODE), f"{node + 1}": _group(own[0], own.stop)})
+    return FlightRecord(
+        tuple(collectives), {"0": _group(nnodes * RANKS_PER_NODE), f"{node + 1}": _group(own[0], own.stop)}
+    )
 
 
 @functools.cache
@@ -68,7 +70,7 @@ def sample_of(node, nnodes, time, step, culprit=None, stalled=0.0):
     for index, rank in enumerate(ranks_of(node)):
         waiting = rank != culprit
         look = (
-            Look(
+            WaitState(
                 waiting,
                 waiting,
                 still_for=stalled,

@@ -24,13 +24,13 @@ class Nodes:
         """One rank a node, unless the command is a launcher."""
         flags = ("--nnodes", 2, "--node-rank", number, "--coordinator", "{}:{}".format(*self.coordinator))
         rank = {"RANK": str(number), "LOCAL_RANK": "0", "WORLD_SIZE": "2"} if command[0] != "torchrun" else {}
-        meeting = {"MASTER_ADDR": self.master[0], "MASTER_PORT": self.master[1], "SUPERVISE_SECRET": "a secret"}
+        session = {"MASTER_ADDR": self.master[0], "MASTER_PORT": self.master[1], "SUPERVISE_SECRET": "a secret"}
         node = self.bench.start(
             command,
             *flags,
             *options,
             run_dir=f"{self.name}-{number}",
-            env=rank | meeting | (env or {}),
+            env=rank | session | (env or {}),
             prefix=self.prefixes[number],
         )
         if number:

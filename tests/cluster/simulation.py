@@ -4,14 +4,14 @@ from dataclasses import dataclass, field
 
 from supervise.cluster.endings import Node
 from supervise.cluster.follower import Follower
-from supervise.cluster.intervals import pace_for
+from supervise.cluster.intervals import intervals_for
 from supervise.cluster.leader import Leader
-from supervise.cluster.member import POOL, Setting, Wait
-from supervise.cluster.signing import Seal
-from supervise.model.collectives import Collective, Records
+from supervise.cluster.member import VERDICT, MemberConfig, QuestionState
+from supervise.cluster.signing import MessageSigner
+from supervise.model.collectives import Collective, FlightRecord
 from supervise.model.decision import Action, Ending, EndKind
 from supervise.model.policy import Policy
-from supervise.model.sample import Look, RankSample, Sample, Work
+from supervise.model.sample import RankSample, Sample, WaitState, Work
 from supervise.model.topology import Topology
 
 POLICY = Policy(dump_after=10, timeout=30, busy_timeout=200, startup_timeout=100)
@@ -88,10 +88,10 @@ class Supervisor:
     def _look(self, waiting):
         job = self.job
         if job.mismatched is None:
-            return None if job.working is None else Look(waiting)
+            return None if job.working is None else WaitState(waiting)
         issued = Collective("gloo", "0", 9, "broadcast" if job.mismatched == self.number else "all_reduce", False)
-        records = Records((issued,), {"0": tuple(range(job.nnodes))})
-        return Look(True, in_collective=True, still_for=6, records=records, records_still_for=6)
+        records = FlightRecord((issued,), {"0": tuple(range(job.nnodes))})
+        return WaitState(True, in_collective=True, still_for=6, records=records, records_still_for=6)
 
     def _run(self):
         """As the runtime does. Yields for how long it rests."""
@@ -100,11 +100,11 @@ class Supervisor:
                 yield from self._ask("start", 100)
             self.job.launched.add(self)
             while True:
-                self.judged, decision = self.member.confer(self.sample(), self.now)
+                self.judged, decision = self.member.decide(self.sample(), self.now)
                 if decision.action is not Action.WATCH:
                     self.decisions.append(decision)
                     if decision.action is not Action.WARN and not self._ends_quietly(decision.ending):
-                        yield from self._ask(POOL, 45)
+                        yield from self._ask(VERDICT, 45)
                 if decision.action is Action.END:
                     break
                 yield 1
@@ -128,13 +128,13 @@ class Supervisor:
         """Each node brings its number, and the answer lists those that came."""
         member = self.member
         member.ask(name, bytes([self.number]), within, self.now)
-        while (state := member.wait(self.now)) is Wait.PENDING:
+        while (state := member.wait(self.now)) is QuestionState.PENDING:
             yield 0
         answer = None
-        if state is Wait.READY and self.number:
+        if state is QuestionState.READY and self.number:
             answer = member.answer
-        elif state is Wait.READY:
-            member.answer(answer := b"\0" + b"".join(sorted(member.parcels.values())))
+        elif state is QuestionState.READY:
+            member.answer(answer := b"\0" + b"".join(sorted(member.payloads.values())))
         member.close_question(self.now)
         self.answers.append((name, answer))
         return answer
@@ -169,10 +169,10 @@ class Job:
     def start(self, number, secret="secret", skew=0.0, **settings):
         said = []
         self._started += 1
-        seal = Seal(secret, Topology(self.nnodes), said.append)
-        pace = pace_for(self.paced_as or self.nnodes, self.policy)
+        signer = MessageSigner(secret, Topology(self.nnodes), said.append)
+        intervals = intervals_for(self.paced_as or self.nnodes, self.policy)
         node, nonce = Node(number, f"host-{number}"), f"{self.name}{self._started}"
-        setting = Setting(node, self.nnodes, nonce, self.policy, pace, seal, said.append)
+        setting = MemberConfig(node, self.nnodes, nonce, self.policy, intervals, signer, said.append)
         member = (Follower if number else Leader)(setting, self.time + skew)
         if number == 0 and self.store:
             self.store = {}

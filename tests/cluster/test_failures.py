@@ -145,7 +145,7 @@ def test_a_node_with_another_secret_is_counted_and_never_taken_for_lost():
     job.hang(1)
 
     assert job.run(300).running
-    assert job[0].member.seal.ignored["forged"] > 100
+    assert job[0].member.signer.ignored["forged"] > 100
     assert sum("SUPERVISE_SECRET" in line for line in job[0].said) == 1
     assert "SUPERVISE_SECRET" in job[1].said[0]
 
@@ -173,7 +173,7 @@ def test_a_node_that_is_lost_soon_after_an_outage_is_still_named():
     assert job.run(30).exits == [75, 75, None]
 
 
-def test_a_store_lost_during_a_question_loses_no_parcel_and_no_answer():
+def test_a_store_lost_during_a_question_loses_no_payload_and_no_answer():
     job = Job(settles_start=True)
     for _ in range(3):
         job.run(0.5).store = {}
@@ -221,7 +221,7 @@ def test_a_replaced_pod_waits_for_the_old_job_to_leave_and_meets_the_new_one(rep
 
 
 @pytest.mark.parametrize("replaced", [0, 2])
-def test_a_replacement_with_which_the_job_goes_on_takes_the_seat(replaced):
+def test_a_replacement_with_which_the_job_goes_on_takes_the_entry(replaced):
     job = Job().run(20)
     job.start(replaced)
     job.run(30).hang(1)
@@ -282,7 +282,7 @@ def test_replayed_forged_and_garbled_messages_are_counted_and_move_nobody(seed):
 
     assert [node.decisions for node in job] == [[]] * 3
     assert [node.answers for node in job] == [[("start", job.everybody)]] * 3
-    assert set().union(*(node.member.seal.ignored for node in job)) == {"forged", "garbled", "replayed"}
+    assert set().union(*(node.member.signer.ignored for node in job)) == {"forged", "garbled", "replayed"}
     job.hang(2)
     assert job.run(80).exits == [124] * 3
 

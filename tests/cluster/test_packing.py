@@ -9,11 +9,11 @@ from msgspec.structs import replace
 from supervise.cluster.merging import hold_peaks, merge_nodes
 from supervise.cluster.packing import PackedCapture, PackedSample, Packer, Unpacker, from_strides, to_strides
 from supervise.cluster.signing import inflate
-from supervise.cluster.thinning import ALL_NODES_BUDGET, ALL_NODES_LOG_BUDGET, pack_within_budget
+from supervise.cluster.thinning import ALL_NODES_BYTES, ALL_NODES_LOG_CHARACTERS, pack_within_budget
 from supervise.cluster.verdicts import filed_by_node, temper, worth_keeping
 from supervise.model.capture import LogText, Role
 from supervise.model.gpus import GpuReading
-from supervise.model.sample import Look, RankSample, Sample, Work
+from supervise.model.sample import RankSample, Sample, WaitState, Work
 from supervise.model.verdict import Cause, Citation, Verdict
 from tests.cluster.captures import ASLEEP, STUCK_AT, WAITING, capture_of, sample_of
 from tests.judge.simulated_jobs import BASELINE, NCCL_WAITS
@@ -34,7 +34,7 @@ def test_any_list_of_ranks_survives_as_strides(ranks):
     assert from_strides(to_strides(ranks)) == tuple(ranks)
 
 
-def test_a_digest_does_not_grow_with_the_job_and_loses_only_frames():
+def test_a_node_state_does_not_grow_with_the_job_and_loses_only_frames():
     def travel(nnodes):
         return msgspec.json.encode(Packer().sample(sample_of(1, nnodes, 5.0, 30, culprit=9, stalled=6.0), True))
 
@@ -63,14 +63,14 @@ def test_a_small_job_sends_its_captures_whole():
 def test_a_large_job_sends_every_rank_s_place_and_one_example_of_each():
     arrived, size = sent(capture_of(1, 2048, culprit=11), 2048)
 
-    assert size <= ALL_NODES_BUDGET // 2048
+    assert size <= ALL_NODES_BYTES // 2048
     for rank in ranks_in(arrived):
         main, guilty = rank.snapshots[-1][0], rank.process.rank == 11
         assert (main.id, main.frames) == (rank.process.pid, ASLEEP if guilty else WAITING)
         assert rank.records.collectives[-1].finished == guilty
     assert len(ranks_in(arrived)) == 8
     assert [log.rank for log in arrived.logs] == [8, 11]
-    assert sum(len(log.text) for log in arrived.logs) <= ALL_NODES_LOG_BUDGET // 2048
+    assert sum(len(log.text) for log in arrived.logs) <= ALL_NODES_LOG_CHARACTERS // 2048
     assert {each.process.rank for each in arrived.processes if each.process.role is Role.WORKER} == {11}
     assert len(sent(capture_of(1, 2048, culprit=11), 2048, detailed=True)[0].logs) == 8
 
@@ -106,7 +106,7 @@ def test_merging_adds_up_progress_and_lists_a_shared_gpu_once():
     )
 
 
-def test_a_burst_of_work_is_still_in_the_next_digest():
+def test_a_burst_of_work_is_still_in_the_next_node_state():
     burst, calm = (Sample(0.0, ranks=(RankSample(0, 9, own=Work(cpu, 0.0)),)) for cpu in (0.9, 0.0))
 
     assert hold_peaks([burst, calm]).ranks[0].own.cpu == 0.9
@@ -151,7 +151,7 @@ def test_the_launchers_logs_of_two_nodes_do_not_share_a_name():
 
 @pytest.mark.parametrize("with_inputs", [True, False])
 def test_a_small_jobs_stacks_and_baselines_reach_node_0(with_inputs):
-    rank = RankSample(0, 10, look=Look(True, stacks=NCCL_WAITS[0]))
+    rank = RankSample(0, 10, look=WaitState(True, stacks=NCCL_WAITS[0]))
     sample = Sample(1.0, ranks=(rank,), gpus=(GpuReading("GPU-0", 0, baseline=BASELINE),))
     packed = Packer().sample(sample, with_inputs)
     got = Unpacker().with_records(packed.sample, bytes(packed.records)) if with_inputs else packed.sample

@@ -17,7 +17,7 @@ def test_a_hang_on_one_node_is_dumped_and_ended_on_all_in_the_same_words():
     assert job[0].decisions == job[1].decisions == job[2].decisions
     for node in job:
         assert node.answers == [(name, job.everybody) for name in ("verdict", "verdict", "aftermath")]
-        assert not node.member.seal.ignored
+        assert not node.member.signer.ignored
     assert job[0].said == ["all 3 nodes are in contact."]
 
 
@@ -153,7 +153,7 @@ def test_records_from_different_nodes_prove_a_deadlock_long_before_the_timeout(n
     assert bool(job[0].judged.ranks[1].look.records) == (nnodes == 3)
 
 
-def test_at_the_pace_of_a_large_job_work_is_still_seen_and_a_hang_still_caught():
+def test_at_the_intervals_of_a_large_job_work_is_still_seen_and_a_hang_still_caught():
     job = Job(paced_as=2048).run(20)
     job[0].wants_dump = True
     job.run(10).evaluate(0)

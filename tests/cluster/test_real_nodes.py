@@ -9,11 +9,11 @@ import subprocess
 
 import pytest
 
-from supervise.cluster.messages import BOARD_KEY, digest_key
+from supervise.cluster.messages import LEADER_STATE_KEY, node_state_key
 from supervise.cluster.signing import MAGIC
 from supervise.cluster.store import Store, StoreDown
 from tests.cluster.nodes import IN_CONTACT, Nodes, kill, sidecar_of, wait_for_steps
-from tests.harness import JOBS, PATIENCE, python, wait_until
+from tests.harness import JOBS, TIMEOUT, python, wait_until
 
 CRASH_ON_RANK_1 = """
 import atexit, os, time
@@ -92,7 +92,7 @@ def test_a_node_that_is_killed_or_never_starts_is_named_whichever_it_is(bench):
 def test_a_healthy_job_outlives_bad_messages_a_dead_store_a_frozen_one_and_a_dead_supervisor(bench):
     job = Nodes(bench)
     first, second = job.train(None, "--timeout", "6s")
-    intruder = Store(job.coordinator, False, "", os.environ, PATIENCE)
+    intruder = Store(job.coordinator, False, "", os.environ, TIMEOUT)
 
     def overwrite_until_noticed(node, key, value, why):
         def noticed():
@@ -101,12 +101,12 @@ def test_a_healthy_job_outlives_bad_messages_a_dead_store_a_frozen_one_and_a_dea
 
         wait_until(noticed, why, lambda: node.console)
 
-    def board_is_up():
+    def leader_state_is_up():
         with contextlib.suppress(StoreDown):
-            return intruder.exchange({}, [BOARD_KEY])[BOARD_KEY]
+            return intruder.exchange({}, [LEADER_STATE_KEY])[LEADER_STATE_KEY]
 
     with contextlib.closing(intruder):
-        for node, key in ((first, digest_key(1)), (second, BOARD_KEY)):
+        for node, key in ((first, node_state_key(1)), (second, LEADER_STATE_KEY)):
             old = wait_until(lambda key=key: intruder.exchange({}, [key])[key])
             overwrite_until_noticed(node, key, lambda: os.urandom(300), "garbled")
             overwrite_until_noticed(node, key, lambda: MAGIC + os.urandom(32) + b'{"left":true}\n', "forged")
@@ -116,7 +116,7 @@ def test_a_healthy_job_outlives_bad_messages_a_dead_store_a_frozen_one_and_a_dea
             store = sidecar_of(first)
             store.send_signal(fault)
             wait_until(lambda store=store: not store.is_running(), "the store to be replaced")
-            wait_until(board_is_up, "the new store")
+            wait_until(leader_state_is_up, "the new store")
     assert "cannot be used (its sidecar died)" in first.stderr
 
     second.watchdog.kill()

@@ -1,4 +1,4 @@
-"""The sidecar and the crew on the real TCPStore."""
+"""The sidecar and the coordinator on the real TCPStore."""
 
 import os
 import signal
@@ -13,7 +13,7 @@ import pytest
 
 from supervise import log
 from supervise.cluster import sidecar
-from supervise.cluster.join import join_crew
+from supervise.cluster.join import open_coordinator
 from supervise.cluster.store import Store, StoreDown
 from supervise.config import Options
 from supervise.errors import SuperviseError
@@ -24,7 +24,7 @@ from supervise.model.verdict import Cause, Verdict
 from supervise.system.deadline import Pending
 from tests.cluster.captures import capture_of
 
-PATIENCE = 120
+TIMEOUT = 120
 SECRET = {"SUPERVISE_SECRET": "only the nodes know this"}
 
 
@@ -38,7 +38,7 @@ def address():
 def open_store(address):
     stores = []
 
-    def opened(serve, within=PATIENCE, run_id=""):
+    def opened(serve, within=TIMEOUT, run_id=""):
         stores.append(Store(address, serve, run_id, os.environ | SECRET, within))
         return stores[-1]
 
@@ -49,20 +49,20 @@ def open_store(address):
 
 @pytest.fixture
 def join(address):
-    crews = []
+    coordinators = []
 
     def joined(number, nnodes=2, environ=SECRET):
-        crews.append(join_crew(Topology(nnodes, number, address), Options(), os.environ | environ))
-        return crews[-1]
+        coordinators.append(open_coordinator(Topology(nnodes, number, address), Options(), os.environ | environ))
+        return coordinators[-1]
 
     yield joined
-    for crew in reversed(crews):
-        crew.close()
+    for coordinator in reversed(coordinators):
+        coordinator.close()
 
 
-def tick_until_decided(crew, **fields):
-    deadline = time.monotonic() + PATIENCE
-    while (decision := crew.confer(Sample(time.monotonic(), **fields))[1]).action is Action.WATCH:
+def tick_until_decided(coordinator, **fields):
+    deadline = time.monotonic() + TIMEOUT
+    while (decision := coordinator.decide(Sample(time.monotonic(), **fields))[1]).action is Action.WATCH:
         assert time.monotonic() < deadline
         time.sleep(0.05)
     return decision
@@ -112,27 +112,29 @@ def test_a_taken_port_is_served_once_it_is_free(open_store, address):
 def test_the_sidecar_also_works_on_the_whole_of_torch_and_leaves_with_its_input(address):
     command = [sys.executable, sidecar.__file__, "serve", address[0], str(address[1]), "whole"]
     request = sidecar.encode_frame([b"1", b"value", b"key", b"key"])
-    done = subprocess.run(command, input=request, capture_output=True, timeout=PATIENCE, check=True)
+    done = subprocess.run(command, input=request, capture_output=True, timeout=TIMEOUT, check=True)
 
     assert done.stdout == sidecar.encode_frame([sidecar.OK]) + sidecar.encode_frame([sidecar.OK, b"value"])
 
 
-def test_crews_settle_end_and_pool_together(join):
+def test_coordinators_settle_end_and_pool_together(join):
     def node(number):
-        crew = join(number, 3, {"SUPERVISE_SECRET": "pasted" + "\n" * number})
-        start = crew.settle("start", 10 + number, lambda brought: sorted(brought.items()), (int, list), PATIENCE)
+        coordinator = join(number, 3, {"SUPERVISE_SECRET": "pasted" + "\n" * number})
+        start = coordinator.agree("start", 10 + number, lambda brought: sorted(brought.items()), (int, list), TIMEOUT)
         ending = Ending(EndKind.CRASHED, 7, "the job exited with 7") if number == 2 else None
-        decision = tick_until_decided(crew, attempt=number, ending=ending)
+        decision = tick_until_decided(coordinator, attempt=number, ending=ending)
 
         def conclude(captures):
             return Verdict(cause=Cause.UNKNOWN, summary=" ".join(capture.host for capture in captures))
 
-        captures, verdict = crew.pool(f"incident-{number}", capture_of(number, 3, None), conclude)
-        after = crew.settle(f"aftermath-{number}", number, lambda brought: sum(brought.values()), (int, int), PATIENCE)
-        crew.close()
+        captures, verdict = coordinator.gather_verdict(f"incident-{number}", capture_of(number, 3, None), conclude)
+        after = coordinator.agree(
+            f"aftermath-{number}", number, lambda brought: sum(brought.values()), (int, int), TIMEOUT
+        )
+        coordinator.close()
         return [list(pair) for pair in start], decision.ending.exit_code, verdict.summary, after, len(captures)
 
-    results = [each.result(PATIENCE) for each in [Pending(lambda number=number: node(number)) for number in range(3)]]
+    results = [each.result(TIMEOUT) for each in [Pending(lambda number=number: node(number)) for number in range(3)]]
 
     agreed = ([[0, 10], [1, 11], [2, 12]], 7, "host-0 host-1 host-2", 3)
     assert results == [(*agreed, 3), (*agreed, 1), (*agreed, 1)]
@@ -140,12 +142,12 @@ def test_crews_settle_end_and_pool_together(join):
 
 @pytest.mark.parametrize("number", [0, 1])
 def test_a_signal_ends_the_wait_for_a_node_that_never_comes(join, number):
-    crew = join(number)
-    waiting = Pending(lambda: crew.settle("start", 1, len, (int, int), 3600))
-    crew.interrupt(Ending(EndKind.SIGNALLED, 130, "SIGINT"))
+    coordinator = join(number)
+    waiting = Pending(lambda: coordinator.agree("start", 1, len, (int, int), 3600))
+    coordinator.interrupt(Ending(EndKind.SIGNALLED, 130, "SIGINT"))
 
-    assert waiting.result(PATIENCE) is None
-    assert tick_until_decided(crew).ending.exit_code == 130
+    assert waiting.result(TIMEOUT) is None
+    assert tick_until_decided(coordinator).ending.exit_code == 130
 
 
 @pytest.mark.parametrize("number", [0, 1])
@@ -155,16 +157,16 @@ def test_without_a_secret_or_torch_a_node_says_so_and_ends_with_its_own_job(join
     environ = SECRET | {"PYTHONPATH": str(tmp_path)} if lacking == "torch" else {"SUPERVISE_SECRET": " "}
     said, spoke = [], threading.Event()
     log.console = lambda line: (said.append(line), spoke.set())
-    crew = join(number, environ=environ)
+    coordinator = join(number, environ=environ)
 
-    assert spoke.wait(PATIENCE)
+    assert spoke.wait(TIMEOUT)
     assert said[0].startswith("cannot coordinate") and lacking in said[0]
-    assert crew.settle("start", 1, len, (int, int), 3600) is None
-    assert tick_until_decided(crew, ending=Ending(EndKind.CRASHED, 3, "it failed")).ending.exit_code == 3
-    assert crew.settle("aftermath-0", 1, len, (int, int), 3600) is None
+    assert coordinator.agree("start", 1, len, (int, int), 3600) is None
+    assert tick_until_decided(coordinator, ending=Ending(EndKind.CRASHED, 3, "it failed")).ending.exit_code == 3
+    assert coordinator.agree("aftermath-0", 1, len, (int, int), 3600) is None
 
 
 @pytest.mark.parametrize(("topology", "words"), [(Topology(10**8), "more than"), (Topology(2, 2), "not among")])
 def test_an_impossible_topology_is_refused(topology, words):
     with pytest.raises(SuperviseError, match=words):
-        join_crew(topology, Options(), SECRET)
+        open_coordinator(topology, Options(), SECRET)

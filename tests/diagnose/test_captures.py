@@ -5,7 +5,7 @@ import pytest
 from supervise.diagnose.text import render_brief, render_verdict
 from supervise.diagnose.verdict import diagnose_captures
 from supervise.model.capture import Capture, LogText, Process, ProcessCapture, Role, Trigger
-from supervise.model.collectives import Collective, Records
+from supervise.model.collectives import Collective, FlightRecord
 from supervise.model.gpus import GpuActivity, GpuFault, GpuReading, GpuView
 from supervise.model.stacks import Frame, Thread
 from supervise.parse.pyspy import format_stacks
@@ -23,7 +23,7 @@ WORKER_LOOP = Frame("_worker_loop", f"{SITE}/torch/utils/data/_utils/worker.py",
 def rank(number, *frames, role=Role.RANK, active=False, others=(), issued=None, members=None, **fields):
     process = Process(100 + number + (50 if role is Role.WORKER else 0), 1, 1, "python", role, number)
     threads = (Thread((*frames, MAIN), "MainThread", process.pid, active), *others)
-    records = None if issued is None else Records(tuple(issued), members or {})
+    records = None if issued is None else FlightRecord(tuple(issued), members or {})
     fields.setdefault("snapshots", () if fields.get("gone") else (threads, threads))
     return ProcessCapture(process, **{"state": "S", "records": records, **fields})
 

@@ -9,9 +9,9 @@ from supervise.diagnose.verdict import diagnose_captures
 from supervise.gpu.history import begin_history, extend_history
 from supervise.judge import wait_state
 from supervise.judge.classify import classify_wait
-from supervise.judge.stall import Watch, judge
+from supervise.judge.stall import JudgeState, judge
 from supervise.model.capture import Capture, Process, ProcessCapture, Role, Trigger
-from supervise.model.collectives import Collective, Records
+from supervise.model.collectives import Collective, FlightRecord
 from supervise.model.decision import Action
 from supervise.model.devices import Device, Usage
 from supervise.model.gpus import GpuReading, GpuView
@@ -77,7 +77,7 @@ def recorded(*entries, done=0):
 class Stuck(NamedTuple):
     threads: tuple
     gpu: dict
-    records: Records | None = None
+    records: FlightRecord | None = None
     native: tuple = ()
     work: Work = Work(cpu=1.0, data=0.0)  # a rank that waits on CUDA spins
 
@@ -88,14 +88,14 @@ class Replay:
     def __init__(self, ranks, trained=True):
         self.ranks, self.trained = ranks, trained
         self.histories = [begin_history(Usage(0, **IDLE), 0)] * len(ranks)
-        self.sights = [None] * len(ranks)
+        self.stack_histories = [None] * len(ranks)
         self.decisions = []  # (seconds into the stall, decision)
 
     def run(self, seconds, **limits):
-        watch = Watch()
+        state = JudgeState()
         for now in range(1, STALL_BEGINS + seconds, 2):
             self.sample = self._sample(now)
-            watch, decision = judge(watch, self.sample, Policy(**limits))
+            state, decision = judge(state, self.sample, Policy(**limits))
             if decision.action is not Action.WATCH:
                 self.decisions.append((now - STALL_BEGINS, decision))
             if decision.action is Action.END:
@@ -143,11 +143,13 @@ class Replay:
         return Sample(now, ranks=tuple(ranks), world_size=len(ranks), gpus=tuple(gpus), **known)
 
     def _look(self, number, stuck, now):
-        sight = wait_state.see(self.sights[number], stuck.threads, now)
-        if stuck.records and wait_state.may_dump_records(sight):
-            sight = wait_state.add_records(sight, stuck.records, now)
-        self.sights[number] = sight
-        return classify_wait(wait_state.observed(sight), self.histories[number].activity, has_peers=len(self.ranks) > 1)
+        history = wait_state.see(self.stack_histories[number], stuck.threads, now)
+        if stuck.records and wait_state.may_dump_records(history):
+            history = wait_state.add_records(history, stuck.records, now)
+        self.stack_histories[number] = history
+        return classify_wait(
+            wait_state.observed(history), self.histories[number].activity, has_peers=len(self.ranks) > 1
+        )
 
 
 def all_but(odd_rank, odd, usual):
@@ -245,7 +247,7 @@ def test_a_rank_that_waits_in_another_group_has_run_ahead_and_enqueued_its_peers
     *done, ahead = usual.collectives
     side = [Collective("nccl", "1", number, "all_reduce", finished=number == 1) for number in (1, 2)]
     members = usual.members | {"1": usual.members["0"]}
-    odd, usual = Records((*done, *side, ahead), members), Records((*done, side[0], ahead), members)
+    odd, usual = FlightRecord((*done, *side, ahead), members), FlightRecord((*done, side[0], ahead), members)
     replay = Replay(all_but(3, Stuck(READING_THE_LOSS, SPINNING, odd), Stuck(READING_THE_LOSS, SPINNING, usual)))
     verdict = replay.run(400).verdict()
     assert (verdict.cause, verdict.culprit_ranks) == (Cause.COLLECTIVE_MISMATCH, (3,))
@@ -260,7 +262,7 @@ def test_a_rank_that_waits_in_another_group_has_run_ahead_and_enqueued_its_peers
     ],
 )
 def test_ranks_that_issued_the_collective_and_then_exited_were_not_absent_from_it(gone, issued, expected):
-    records = Records(recorded(("broadcast", 1000, "scheduled"), done=9).collectives, {"0": (0, 1, 2)})
+    records = FlightRecord(recorded(("broadcast", 1000, "scheduled"), done=9).collectives, {"0": (0, 1, 2)})
     waiter = {"joined": True, "waiting": True, "snapshots": (READING_THE_LOSS,) * 2, "records": records}
     processes = tuple(
         ProcessCapture(

@@ -14,7 +14,7 @@ from tests.harness import JOBS, SUPERVISE, python, wait_until
 JOB = [sys.executable, str(JOBS / "on_stand_in_gpus.py")]
 PATIENT = ("--timeout", "5m", "--max-restarts", "1")
 IMPATIENT_SUPERVISE = python(
-    "from supervise.runtime import stop; stop.RELEASE_PATIENCE = 4; from supervise.cli.main import main; main()"
+    "from supervise.runtime import stop; stop.RELEASE_TIMEOUT = 4; from supervise.cli.main import main; main()"
 )
 
 

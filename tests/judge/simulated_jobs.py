@@ -4,12 +4,12 @@ import random
 from typing import NamedTuple
 
 from supervise.judge.classify import classify
-from supervise.judge.stall import Watch, judge
-from supervise.model.collectives import Collective, Records
+from supervise.judge.stall import JudgeState, judge
+from supervise.model.collectives import Collective, FlightRecord
 from supervise.model.decision import Action
 from supervise.model.gpus import GpuActivity, GpuReading, PowerBaseline
 from supervise.model.policy import Policy
-from supervise.model.sample import Look, RankSample, Sample, Work
+from supervise.model.sample import RankSample, Sample, WaitState, Work
 from supervise.model.stacks import Frame, Thread
 
 TICK = 5.0  # near the longest interval that the judge credits
@@ -119,7 +119,7 @@ class Result(NamedTuple):
 
 
 def play(phases, seed, policy=Policy()):  # noqa: B008
-    rng, watch = random.Random(seed), Watch()
+    rng, state = random.Random(seed), JudgeState()
     prints_steps, has_gpus = rng.random() < 0.7, rng.random() < 0.7
     backend, waiter = ("nccl", COMPUTING) if has_gpus else ("gloo", POLLING)
     now = watched = 0.0
@@ -143,7 +143,7 @@ def play(phases, seed, policy=Policy()):  # noqa: B008
             sample = Sample(
                 now, 0, 0, ranks, RANKS, ASLEEP, gpus, shown, advances=shown or 0, suspended=phase.suspended
             )
-            watch, decision = judge(watch, classify(sample), policy)
+            state, decision = judge(state, classify(sample), policy)
             if decision.action is Action.END:
                 return Result(watched / HOUR, phase.name, now - began)
     return Result(watched / HOUR)
@@ -163,12 +163,12 @@ def _stalled_ranks(phase, backend, waits_at, step):
     issued = Collective(backend, "0", step + 1, "all_reduce", finished=False, timeout_seconds=phase.timeout)
     if not phase.joined or phase.suspended:
         return (ELSEWHERE, None), (waits_at, None)
-    return (ELSEWHERE, Records((done,))), (waits_at, Records((done, issued), {"0": tuple(range(RANKS))}))
+    return (ELSEWHERE, FlightRecord((done,))), (waits_at, FlightRecord((done, issued), {"0": tuple(range(RANKS))}))
 
 
 def _ranks(phase, waiter, seen, step, unread, waited):
     works, waits = (
-        Look(False, stacks=stacks, still_for=waited, records=records, records_still_for=waited)
+        WaitState(False, stacks=stacks, still_for=waited, records=records, records_still_for=waited)
         if waited > 0 and not phase.step_seconds
         else None
         for stacks, records in seen

@@ -4,8 +4,8 @@ import pytest
 
 from supervise.judge.proof import find_proof
 from supervise.judge.wait_state import parting_look, summarise
-from supervise.model.collectives import Collective, Records
-from supervise.model.sample import Look, RankSample
+from supervise.model.collectives import Collective, FlightRecord
+from supervise.model.sample import RankSample, WaitState
 
 MEMBERS = {"a": (0, 1), "b": (0, 1), "all": (0, 1, 2)}
 
@@ -19,7 +19,7 @@ def done(group, sequence, **fields):
 
 
 def waiter(number, *entries, blocked=True, still=6.0):
-    look = Look(True, blocked, still_for=still, records=Records(entries, MEMBERS), records_still_for=still)
+    look = WaitState(True, blocked, still_for=still, records=FlightRecord(entries, MEMBERS), records_still_for=still)
     return RankSample(number, number + 1, look=look)
 
 
@@ -106,6 +106,6 @@ def test_a_summary_forgets_an_earlier_group_of_the_same_name_and_groups_that_are
         *(done("a", number) for number in range(1, 9)),
         issued("a", 9, size=2),
     )
-    summary = summarise(Records(entries, MEMBERS))
+    summary = summarise(FlightRecord(entries, MEMBERS))
     assert [entry for entry in summary.collectives if not entry.finished] == [issued("a", 9, size=2)]
     assert summary.members == {"a": (0, 1)}

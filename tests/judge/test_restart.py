@@ -2,7 +2,7 @@ import pytest
 
 from supervise.judge.restart import LONGEST_DELAY, decide_restart
 from supervise.model.decision import Ending, EndKind
-from supervise.model.run import Attempt, Checkpoint, Incident, Run
+from supervise.model.run import AttemptRecord, Checkpoint, Incident, Run
 from supervise.model.verdict import Cause
 
 HUNG, CRASHED = Ending(EndKind.HUNG, 124), Ending(EndKind.CRASHED, 3)
@@ -17,7 +17,7 @@ def decide(*history, budget=2, newest=None, first=0, held=()):
     for number, (ending, began, cause, resumed, incident) in enumerate(history):
         checkpoint = began and Checkpoint(f"step-{began}.pt", began, "torch.save", True, "")
         resumed_at = began + 1 if began and resumed else None
-        attempts.append(Attempt(number, 0.0, ending=ending, checkpoint=checkpoint, resumed_at=resumed_at))
+        attempts.append(AttemptRecord(number, 0.0, ending=ending, checkpoint=checkpoint, resumed_at=resumed_at))
         incidents.append(Incident(f"incident-{number}", number, 0.0, cause, "", **incident))
     run = Run(command=("train",), attempts=tuple(attempts), incidents=tuple(incidents))
     return decide_restart(run, first, budget, newest, held)

@@ -3,16 +3,16 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from supervise.judge.stall import Watch, judge
+from supervise.judge.stall import JudgeState, judge
 from supervise.model.decision import Action, Ending, EndKind
 from supervise.model.gpus import GpuActivity, GpuFault, GpuReading
 from supervise.model.policy import Policy
-from supervise.model.sample import Look, RankSample, Sample, StopSignal, Work
+from supervise.model.sample import RankSample, Sample, StopSignal, WaitState, Work
 from tests.judge import simulated_jobs as jobs
 
 IDLE, BUSY = Work(0.0, 0.0), Work(1.0, 0.0)
-WAITING = Look(waiting=True)  # in a call whose timeout is not known
-BLOCKED = Look(waiting=True, blocked=True)
+WAITING = WaitState(waiting=True)  # in a call whose timeout is not known
+BLOCKED = WaitState(waiting=True, blocked=True)
 HOUR = 3600
 
 
@@ -21,7 +21,7 @@ def rank(number, own=IDLE, look=None, **fields):
 
 
 def waiter(number, timeout, own=IDLE, **look):
-    return rank(number, own, Look(True, **{"blocked": True} | look, timeout=timeout, timeout_in=timeout))
+    return rank(number, own, WaitState(True, **{"blocked": True} | look, timeout=timeout, timeout_in=timeout))
 
 
 def waited_a_second(one):
@@ -33,7 +33,7 @@ class Night:
     """Feeds the judge a sample a second, and keeps what it decided and when."""
 
     def __init__(self, started=True, **limits):
-        self.policy, self.watch, self.now, self.decided = Policy(**limits), Watch(), 0, []
+        self.policy, self.state, self.now, self.decided = Policy(**limits), JudgeState(), 0, []
         self.sample = Sample(0, ranks=(rank(0, joined=started), rank(1, joined=started)), others=IDLE)
         if started:
             self.train(3)
@@ -49,7 +49,7 @@ class Night:
         for _ in range(seconds):
             self.now += 1
             self.sample = replace(self.sample, time=self.now, ranks=tuple(map(waited_a_second, self.sample.ranks)))
-            self.watch, decision = judge(self.watch, self.sample, self.policy)
+            self.state, decision = judge(self.state, self.sample, self.policy)
             if decision.action is not Action.WATCH and Action.END not in self.actions:
                 self.decided.append((self.now - getattr(self, "began", 1), decision))
         return self
@@ -128,8 +128,8 @@ def test_a_late_waiters_timeout_counts_from_its_own_arrival():
         (rank(0, Work(0, 0, counts=1)), True),
         (rank(0, children=Work(0, 0, counts=1)), True),
         (rank(0, Work(0, 0, counts=1), WAITING), False),
-        (rank(0, Work(0, 0, side_counts=1), Look(False)), False),
-        (rank(0, Work(0, 0, side_counts=1), Look(False, awaits_threads=True)), True),
+        (rank(0, Work(0, 0, side_counts=1), WaitState(False)), False),
+        (rank(0, Work(0, 0, side_counts=1), WaitState(False, awaits_threads=True)), True),
     ],
 )
 def test_a_line_that_counts_up_now_and_then(printing, is_life):
@@ -202,7 +202,7 @@ def test_a_periodic_blip_is_no_life():
 @pytest.mark.parametrize(
     "changes",
     [
-        {"ranks": (rank(0, look=Look(False, in_debugger=True)), rank(1, IDLE, WAITING))},
+        {"ranks": (rank(0, look=WaitState(False, in_debugger=True)), rank(1, IDLE, WAITING))},
         {"ranks": (rank(0, state="t"), rank(1, IDLE, WAITING))},
         {"suspended": True},
         {"blind": True},

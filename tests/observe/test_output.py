@@ -131,12 +131,12 @@ def test_where_the_stream_is_cut_changes_nothing(seed):
     output, cuts = OutputWatch(None), sorted(rng.sample(range(len(data)), 40))
     for start, end in zip([0, *cuts], [*cuts, len(data)], strict=True):
         output.feed(0, data[start:end])
-    assert [sighting.count for sighting in output.take_sightings()] == list(range(995, 1010))
+    assert [step_count.count for step_count in output.take_step_counts()] == list(range(995, 1010))
 
 
 def test_a_flood_still_shows_its_first_and_last_step_and_keeps_a_bounded_tail():
     output = watch("step 1\n" + "9" * 3_000_000 + "\nstep 2\n")
-    assert [sighting.count for sighting in output.take_sightings()] == [1, 2]
+    assert [step_count.count for step_count in output.take_step_counts()] == [1, 2]
     assert len(output.tails()[0].text) <= TAIL_BYTES
 
 

@@ -9,7 +9,7 @@ from supervise.cli.kube import command as kube
 from supervise.config import Options
 from supervise.errors import SuperviseError
 from supervise.model.decision import Ending, EndKind
-from supervise.model.run import Attempt, Run
+from supervise.model.run import AttemptRecord, Run
 from supervise.model.verdict import Cause, Verdict
 from supervise.platforms.detect import detect
 from supervise.platforms.kubernetes import termination_message
@@ -23,7 +23,7 @@ def pod_of(objects):
 
 
 def run_that(kind, code):
-    return Run(command=("x",), attempts=(Attempt(0, 0.0, ending=Ending(kind, code, "why")),))
+    return Run(command=("x",), attempts=(AttemptRecord(0, 0.0, ending=Ending(kind, code, "why")),))
 
 
 @settings(derandomize=True, deadline=None, max_examples=25, database=None)

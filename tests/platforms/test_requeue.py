@@ -2,7 +2,7 @@ import pytest
 
 from supervise.config import Options
 from supervise.model.decision import EndKind
-from supervise.platforms.requeue import Why, nodes_to_exclude, obstacle, reason_to_requeue, seconds_until_stop
+from supervise.platforms.requeue import RequeueReason, nodes_to_exclude, obstacle, reason_to_requeue, seconds_until_stop
 from supervise.platforms.scontrol import JobState, SlurmError, read_job_state
 
 RUNNING = JobState("RUNNING", seconds_left=100)
@@ -14,13 +14,13 @@ PREEMPTED = RUNNING._replace(preempted=True)
 @pytest.mark.parametrize(
     ("kind", "exit_code", "state", "told", "why"),
     [
-        (EndKind.EXPIRING, 75, RUNNING, False, Why.TIME_LIMIT),
-        (EndKind.EXPIRING, 75, JobState("RUNNING"), False, Why.WARNING),
-        (EndKind.FINISHED, 0, RUNNING, True, Why.TIME_LIMIT),
-        (EndKind.SIGNALLED, 143, TIMED_OUT, False, Why.TIME_LIMIT),
-        (EndKind.SIGNALLED, 143, PREEMPTED, False, Why.PREEMPTION),
-        (EndKind.NODE_LOST, 75, RUNNING, False, Why.FAULT),
-        (EndKind.CRASHED, 75, RUNNING, True, Why.FAULT),
+        (EndKind.EXPIRING, 75, RUNNING, False, RequeueReason.TIME_LIMIT),
+        (EndKind.EXPIRING, 75, JobState("RUNNING"), False, RequeueReason.WARNING),
+        (EndKind.FINISHED, 0, RUNNING, True, RequeueReason.TIME_LIMIT),
+        (EndKind.SIGNALLED, 143, TIMED_OUT, False, RequeueReason.TIME_LIMIT),
+        (EndKind.SIGNALLED, 143, PREEMPTED, False, RequeueReason.PREEMPTION),
+        (EndKind.NODE_LOST, 75, RUNNING, False, RequeueReason.FAULT),
+        (EndKind.CRASHED, 75, RUNNING, True, RequeueReason.FAULT),
         (EndKind.FINISHED, 0, TIMED_OUT, False, None),
         (EndKind.REFUSED, 125, PREEMPTED, True, None),
         (EndKind.CRASHED, 1, RUNNING, False, None),

@@ -43,7 +43,7 @@ def cli():
 def watchdog(tmp_path, monkeypatch):
     """Opens a real run directory with what monitors it, as the watchdog does, with a quicker pulse."""
     monkeypatch.setattr(writer, "PERIOD", 0.02)
-    monkeypatch.setattr(notifier, "CLOSE_WITHIN", 60)  # a loaded machine is not a slow endpoint
+    monkeypatch.setattr(notifier, "CLOSE_TIMEOUT", 60)  # a loaded machine is not a slow endpoint
     with contextlib.ExitStack() as stack:
 
         def start(name="run", say=print, node=0, **given):

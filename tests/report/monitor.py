@@ -1,7 +1,7 @@
 """The monitoring components of a run, wired as the supervisor wires them."""
 
 from supervise.model.event import Event
-from supervise.monitor.notifier import Couriers
+from supervise.monitor.notifier import Notifier
 from supervise.monitor.requests import ControlRequests
 from supervise.monitor.server import serve
 from supervise.monitor.status import StatusPublisher
@@ -12,7 +12,7 @@ class Monitor:
         self.requests = ControlRequests(directory)
         self.status = StatusPublisher(directory, options.policy, self.requests)
         self.publish = self.status.publish
-        self._notifier = Couriers(options, directory)
+        self._notifier = Notifier(options, directory)
         self._server = options.http and serve(options.http, self.status.view, directory)
 
     def emit(self, kind, run, verdict=None, folder=None, reason=""):

@@ -9,7 +9,7 @@ from supervise.diagnose.verdict import diagnose_captures
 from supervise.model.capture import Capture, LogText, Process, ProcessCapture, Role, Trigger
 from supervise.model.decision import Ending, EndKind
 from supervise.model.gpus import GpuReading
-from supervise.model.run import Attempt, Checkpoint, Incident, Run
+from supervise.model.run import AttemptRecord, Checkpoint, Incident, Run
 from supervise.model.sample import RankSample, Sample, Work
 from supervise.model.stacks import Frame, Thread
 from supervise.model.status import Point
@@ -105,7 +105,9 @@ def write_night(path, ranks=8, culprit=5, **oddities):
         checkpoint = Checkpoint(f"/ckpt/checkpoint-{first}", first, "trainer", True, "") if first else None
         refused, resumed = (torn,) * (number == 1), first + 1 if first else None
         attempts.append(
-            Attempt(number, began, ended, ending, checkpoint, refused, resumed, last, moved, stalled, ranks, ranks)
+            AttemptRecord(
+                number, began, ended, ending, checkpoint, refused, resumed, last, moved, stalled, ranks, ranks
+            )
         )
         points += _points(attempts[-1], first)
         if hangs:

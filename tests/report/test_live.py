@@ -15,11 +15,11 @@ from prometheus_client.parser import text_string_to_metric_families
 from supervise.errors import SuperviseError
 from supervise.model.decision import Action, Decision
 from supervise.model.gpus import GpuReading
-from supervise.model.run import Attempt, Incident, Run
-from supervise.model.sample import Look, RankSample, Sample, Work
+from supervise.model.run import AttemptRecord, Incident, Run
+from supervise.model.sample import RankSample, Sample, WaitState, Work
 from supervise.model.verdict import Cause
 from supervise.monitor import requests
-from supervise.report.status import read_roster, render_roster
+from supervise.report.status import read_status_view, render_status_view
 from supervise.rundir import layout, lock
 from tests.harness import free_port
 from tests.report.endpoint import get
@@ -28,7 +28,7 @@ RULES = Path(__file__).parents[2] / "launch_configs/prometheus-alerts.yaml"
 RUN = Run(
     command=("x",),
     host="here",
-    attempts=(Attempt(0, 1.0), Attempt(1, 2.0)),
+    attempts=(AttemptRecord(0, 1.0), AttemptRecord(1, 2.0)),
     incidents=(Incident("incident-1", 0, 1.0, Cause.DEADLOCK, "Stuck."),),
 )
 
@@ -36,7 +36,7 @@ RUN = Run(
 def stall(directory, monitor, ranks=3, action=Action.DUMP):
     """Rank 1 sits idle for 40 s while the others wait for it."""
     rows = tuple(
-        RankSample(rank, 100 + rank, "here", step=7, collectives=20, own=Work(0.01), look=Look(waiting=rank != 1))
+        RankSample(rank, 100 + rank, "here", step=7, collectives=20, own=Work(0.01), look=WaitState(waiting=rank != 1))
         for rank in range(ranks)
     )
     gpus = (GpuReading("GPU-a", 0, utilisation=100, watts=150.0, memory_used=1 << 30, ranks=(0,), host="here"),)
@@ -71,7 +71,7 @@ def test_status_shows_who_waits_for_whom(watchdog, cli):
 def test_a_screen_too_small_for_all_ranks_keeps_the_odd_one(watchdog):
     directory, monitor = watchdog()
     stall(directory, monitor, ranks=500)
-    lines = render_roster(read_roster(directory.path), most_lines=8).plain.splitlines()
+    lines = render_status_view(read_status_view(directory.path), most_lines=8).plain.splitlines()
     assert len(lines) <= 8 and lines[-2].endswith("idle") and lines[-1] == "500 ranks: 499 waiting, 1 idle."
 
 
@@ -122,7 +122,7 @@ def test_another_user_is_refused_and_an_unanswered_request_is_withdrawn(watchdog
         requests.send_request(directory.path, "snooze", 60)
     directory.writer.stop_repeating()
     assert directory.writer.flush(60)
-    monkeypatch.setattr(requests, "ANSWER_WITHIN", 0)
+    monkeypatch.setattr(requests, "ANSWER_TIMEOUT", 0)
     with pytest.raises(SuperviseError, match="did not take the snooze"):
         requests.send_request(directory.path, "snooze", 60)
     assert not monitor.requests.snoozed_for and os.listdir(directory.path / layout.REQUESTS) == []

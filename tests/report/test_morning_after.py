@@ -87,9 +87,9 @@ def test_the_hook_heard_of_everything(morning):
 
 def test_the_report_tells_it(morning):
     screen = morning.ask("report", "--html", "page.html", "--markdown") + morning.ask("report")
-    story = json.loads(morning.ask("report", "--json"))
-    assert (story["state"], story["exit_code"], story["costs"]["steps_lost"]) == ("crashed", 1, 1)
-    assert [case["verdict"]["cause"] for case in story["incidents"]] == ["rank-absent", "user-error"]
+    summary = json.loads(morning.ask("report", "--json"))
+    assert (summary["state"], summary["exit_code"], summary["costs"]["steps_lost"]) == ("crashed", 1, 1)
+    assert [case["verdict"]["cause"] for case in summary["incidents"]] == ["rank-absent", "user-error"]
     assert "from saves/step-10.pt" in screen and "Snoozed for 1h" in screen and "Gave up" in screen
     page = (morning.folder / "page.html").read_text()
     assert "&lt;b&gt;@everyone" in page and 'class="branch odd"' in page and 'class="plot"' in page

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from supervise.report.page import write_run_page
-from supervise.report.summary import read_story
+from supervise.report.summary import read_summary
 from tests.report.night import write_night
 
 pytestmark = pytest.mark.platform
@@ -32,7 +32,7 @@ def pages(tmp_path_factory):
     @functools.cache
     def page_for(ranks):
         root = write_night(folder / str(ranks), ranks, CULPRITS[ranks], function=HOSTILE, log=HOSTILE)
-        write_run_page(folder / f"{ranks}.html", read_story(root))
+        write_run_page(folder / f"{ranks}.html", read_summary(root))
         return folder / f"{ranks}.html"
 
     return page_for

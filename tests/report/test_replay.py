@@ -6,8 +6,8 @@ import pytest
 from supervise.errors import SuperviseError
 from supervise.model.decision import Ending, EndKind
 from supervise.model.gpus import GpuActivity, GpuReading
-from supervise.model.run import Attempt, Run
-from supervise.model.sample import Look, RankSample, Sample, Work
+from supervise.model.run import AttemptRecord, Run
+from supervise.model.sample import RankSample, Sample, WaitState, Work
 from tests.judge.simulated_jobs import ASLEEP, BASELINE, NCCL_WAITS
 from tests.report.night import open_directory
 
@@ -19,13 +19,13 @@ def recorded(tmp_path_factory):
     step, idle = 0, Work(0.0, 0.0)
     for time, moves in enumerate([True] * 20 + [False] * 100 + [True] * 20 + [False] * 200):
         step += moves
-        looks = (None, None) if moves else (Look(waiting=True), Look(waiting=False))
+        looks = (None, None) if moves else (WaitState(waiting=True), WaitState(waiting=False))
         ranks = tuple(
             RankSample(rank, 10 + rank, joined=True, step=step, own=idle, children=idle, look=look)
             for rank, look in enumerate(looks)
         )
         directory.journal(Sample(float(time), ranks=ranks, others=idle, step=step, advances=step))
-    directory.save_run(Run(command=("x",), attempts=(Attempt(0, 1e10, 1e10, Ending(EndKind.HUNG, 124)),)))
+    directory.save_run(Run(command=("x",), attempts=(AttemptRecord(0, 1e10, 1e10, Ending(EndKind.HUNG, 124)),)))
     directory.close()
     return directory.path
 
@@ -69,7 +69,7 @@ def test_waiting_and_spinning_are_decided_anew_from_the_journals_inputs(tmp_path
     reading = {"utilisation": 100, "memory_utilisation": 0, "watts": watts, "baseline": BASELINE}
     gpus = tuple(GpuReading(f"GPU-{n}", n, GpuActivity.WORKING, True, ranks=(n,), **reading) for n in (0, 1))
     for time in range(100):
-        look = Look(False, stacks=NCCL_WAITS[0], still_for=time) if time > 2 else None
+        look = WaitState(False, stacks=NCCL_WAITS[0], still_for=time) if time > 2 else None
         ranks = tuple(RankSample(n, 10 + n, joined=True, own=spinning, children=ASLEEP, look=look) for n in (0, 1))
         directory.journal(Sample(float(time), ranks=ranks, others=ASLEEP, gpus=gpus, advances=min(time, 2)))
     directory.close()

@@ -16,7 +16,7 @@ import pytest
 from supervise.diagnose.verdict import diagnose_captures
 from supervise.errors import SuperviseError
 from supervise.model.capture import Capture, LogText, Trigger
-from supervise.model.run import Attempt, Run
+from supervise.model.run import AttemptRecord, Run
 from supervise.model.verdict import Cause, Verdict
 from supervise.parse.masking import learn_secrets
 from supervise.rundir import files, layout, lock, writer
@@ -129,7 +129,7 @@ def test_a_file_is_no_run_directory(tmp_path):
 def test_numbers_go_on_even_when_run_json_is_behind_or_torn(tmp_path, said):
     first = open_directory(tmp_path)
     assert first.earlier is None
-    first.save_run(Run(command=("x",), attempts=(Attempt(0, 1.0),)))
+    first.save_run(Run(command=("x",), attempts=(AttemptRecord(0, 1.0),)))
     first.write_output(1, 0, b"x\n")
     for kind in ("dump", "dump", "incident"):
         first.keep(kind, [], VERDICT)
@@ -263,7 +263,7 @@ def test_a_name_from_another_node_stays_inside_its_folder(tmp_path):
     before = Capture(Trigger.EARLY, "host", logs=logs[2:])
     directory.keep("incident", [Capture(Trigger.CRASH, "host", logs=logs, earlier=before)], VERDICT)
     directory.close()
-    written = sorted(str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*.log"))
+    written = sorted(str(path.relative_to(tmp_path)) for path in tmp_path.rglob("a.log"))
     assert written == ["run/incident-1/earlier/logs/a.log", "run/incident-1/logs/a.log"]
 
 

@@ -14,11 +14,16 @@ STORED = Path(__file__).parent / "schema_1"
 
 
 def test_it_is_reported(cli, tmp_path):
-    story = json.loads(cli("report", STORED, "--json", "--html", tmp_path / "p.html", "--bundle", tmp_path / "b.tgz"))
-    assert (story["state"], story["exit_code"], story["costs"]["steps_lost"], story["gaps"]) == ("crashed", 1, 1, [])
-    assert [case["verdict"]["cause"] for case in story["incidents"]] == ["rank-absent", "user-error", "user-error"]
-    assert "Snoozed for 1h." in [moment["text"] for moment in story["timeline"]]
-    assert story["dumps"][0]["time"] < story["incidents"][0]["time"]
+    summary = json.loads(cli("report", STORED, "--json", "--html", tmp_path / "p.html", "--bundle", tmp_path / "b.tgz"))
+    assert (summary["state"], summary["exit_code"], summary["costs"]["steps_lost"], summary["gaps"]) == (
+        "crashed",
+        1,
+        1,
+        [],
+    )
+    assert [case["verdict"]["cause"] for case in summary["incidents"]] == ["rank-absent", "user-error", "user-error"]
+    assert "Snoozed for 1h." in [entry["text"] for entry in summary["timeline"]]
+    assert summary["dumps"][0]["time"] < summary["incidents"][0]["time"]
     assert 'class="plot"' in (tmp_path / "p.html").read_text()
     assert json.loads(cli("status", STORED, "--json"))["attempt"] == 2
 

@@ -6,14 +6,14 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import replace
 
-from supervise.cluster.coordinator import Alone
+from supervise.cluster.coordinator import SingleNode
 from supervise.model.capture import LogText
 from supervise.model.decision import Ending, EndKind
 from supervise.model.policy import Policy
 from supervise.model.sample import RankSample, Sample, Work
 from supervise.runtime.attempt import Attempt
 from supervise.runtime.history import History
-from supervise.runtime.incident import Investigator
+from supervise.runtime.incident import IncidentRecorder
 from tests.report.night import open_directory
 
 IDLE = Work(0.0, 0.0)
@@ -41,8 +41,8 @@ def attempt(tmp_path):
             carry_out=lambda *_: done.append("stop") or [],
             profiles=SimpleNamespace(reports=[]),
         )
-        coordinator = Alone(policy)
-        incidents = Investigator(dict(collectors), coordinator, directory, history)
+        coordinator = SingleNode(policy)
+        incidents = IncidentRecorder(dict(collectors), coordinator, directory, history)
         sampler, wind_down = SimpleNamespace(next_sample=script.__next__), SimpleNamespace(may_stop=may_stop)
         outcome = Attempt(sampler, coordinator, lambda *_: None, incidents, wind_down, stop).run()
         directory.close()

@@ -8,8 +8,8 @@ import sys
 import pytest
 
 from supervise.doctor import collectives, fixes, machine
-from supervise.doctor.check import Place, Status, find_place
-from supervise.doctor.collectives import Result
+from supervise.doctor.check import CheckStatus, Place, find_place
+from supervise.doctor.collectives import AllReduceResult
 from tests.gpus.driver import GPU_IS_LOST, StandInDriver
 
 # Like a board whose two halves cannot reach each other: groups of more than two hang, unless peer-to-peer is off.
@@ -90,7 +90,7 @@ def test_each_visible_gpu_is_judged(tmp_path):
     driver.set(2, error=GPU_IS_LOST)
     driver.set(3, blocks=1)
     checks = list(machine.check_gpus(driver.environment | {"CUDA_VISIBLE_DEVICES": "0,1,2"}, Place.SLURM, 3))
-    assert [check.status for check in checks] == [Status.OK, Status.WARNING, Status.FAILED]
+    assert [check.status for check in checks] == [CheckStatus.OK, CheckStatus.WARNING, CheckStatus.FAILED]
     assert "3 uncorrected ECC" in checks[1].detail and "--exclude" in checks[2].fix
 
 
@@ -98,7 +98,7 @@ def test_a_gpu_that_cannot_be_opened_is_not_passed_over(tmp_path):
     driver = StandInDriver(tmp_path)
     driver.set(0, open_error=GPU_IS_LOST)
     lost, healthy = machine.check_gpus(driver.environment, Place.HOST, 1)
-    assert (lost.status, healthy.status) == (Status.FAILED, Status.OK) and "GPU 0" in lost.detail
+    assert (lost.status, healthy.status) == (CheckStatus.FAILED, CheckStatus.OK) and "GPU 0" in lost.detail
 
 
 def test_a_blocked_driver_fails_within_the_deadline(tmp_path, monkeypatch):
@@ -106,13 +106,13 @@ def test_a_blocked_driver_fails_within_the_deadline(tmp_path, monkeypatch):
     driver = StandInDriver(tmp_path)
     driver.set_driver(blocks=1)
     (check,) = machine.check_gpus(driver.environment, Place.HOST, 0)
-    assert (check.status, check.detail) == (Status.FAILED, "the driver does not answer")
+    assert (check.status, check.detail) == (CheckStatus.FAILED, "the driver does not answer")
 
 
 def test_no_driver_library_fails_only_if_torch_sees_gpus(monkeypatch):
     monkeypatch.setattr(machine, "has_driver_library", lambda environ: False)
     statuses = [check.status for gpus in (0, 8) for check in machine.check_gpus({}, Place.DOCKER, gpus)]
-    assert statuses == [Status.SKIPPED, Status.FAILED]
+    assert statuses == [CheckStatus.SKIPPED, CheckStatus.FAILED]
 
 
 def test_a_scheduler_outranks_the_container_that_it_started():
@@ -131,7 +131,7 @@ def test_the_pairs_close_the_ring_and_share_no_device_in_a_round(count):
 def test_the_pairs_that_cross_a_broken_bridge_are_named(cured, fix):
     def trial(groups, peer_to_peer):
         crossing = [min(group) < 5 <= max(group) and (peer_to_peer or not cured) for group in groups]
-        return [Result("hung" if crosses else "ok") for crosses in crossing]
+        return [AllReduceResult("hung" if crosses else "ok") for crosses in crossing]
 
     everyone, pairs = collectives.examine(trial, 10, "10 GPUs", 20)
     assert everyone.fix == pairs.fix == fix

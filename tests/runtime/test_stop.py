@@ -29,7 +29,7 @@ def carry_out(child, kind, saving=lambda _: False, on_gpus=(), unreleased=list):
     tree = ProcessTree(child.pid)
     tree.adopt([read_stat(child.pid)])
     job = SimpleNamespace(wait=lambda _: time.sleep(0.01), flush=lambda: None, stop_signal=None, hurried=False)
-    observer = SimpleNamespace(refresh=lambda: None, roster=SimpleNamespace(processes=(), tree=tree))
+    observer = SimpleNamespace(refresh=lambda: None, table=SimpleNamespace(processes=(), tree=tree))
     gpus = SimpleNamespace(pids=set(on_gpus), unreleased=unreleased)
     profiles, wind_down = SimpleNamespace(end=lambda *_: None), SimpleNamespace(time_left=float("inf"))
     stopping = stop.Stop(600, job, observer, gpus, profiles, wind_down, saving, lambda *_, **__: None)
@@ -59,5 +59,5 @@ def test_after_a_success_only_a_process_on_a_gpu_is_stopped(child, on_gpu):
 
 
 def test_gpu_memory_that_does_not_come_free_is_reported(child, monkeypatch):
-    monkeypatch.setattr(stop, "RELEASE_PATIENCE", 0)
+    monkeypatch.setattr(stop, "RELEASE_TIMEOUT", 0)
     assert carry_out(child, EndKind.CRASHED, unreleased=lambda: ["900 MiB on GPU 0"]) == ["900 MiB on GPU 0"]

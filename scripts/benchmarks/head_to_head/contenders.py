@@ -12,7 +12,7 @@ from typing import NamedTuple
 ROOT = Path(__file__).resolve().parents[3]
 JOB = ROOT / "scripts" / "jobs" / "faulty.py"
 LIMIT, GRACE, RESTARTS = 8, 2, 3
-BUSY_LIMIT = 6 * LIMIT  # supervise's default ratio
+BUSY_LIMIT = 6 * LIMIT
 
 NVRX_VERSION = "0.6.0"
 NVRX = ROOT / ".tools" / f"nvidia-resiliency-ext-{NVRX_VERSION}"

@@ -12,7 +12,7 @@ import psutil
 
 from scripts.benchmarks.head_to_head.contenders import GRACE, JOB, LIMIT
 
-PATIENCE = 90  # for what should follow by itself, such as a start or an end
+TIMEOUT = 90  # for what should follow by itself, such as a start or an end
 _MARK = "HEAD_TO_HEAD_TRIAL"
 
 
@@ -50,7 +50,7 @@ class Trial:
     def traced(self, what):
         return [entry for entry in self._trace if entry["what"] == what]
 
-    def wait_for(self, condition, seconds=PATIENCE):
+    def wait_for(self, condition, seconds=TIMEOUT):
         """When the condition was first seen to hold; None if the time ran out or the launcher ended first."""
         deadline = time.monotonic() + seconds
         while True:

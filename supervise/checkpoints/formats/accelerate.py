@@ -4,7 +4,7 @@ import os
 import re
 
 from supervise.checkpoints import names, reading
-from supervise.checkpoints.contents import Contents, Finding, Folder, Format, State, count_files, find_damage
+from supervise.checkpoints.contents import Assessment, Contents, Folder, Format, State, count_files, find_damage
 from supervise.checkpoints.formats import deepspeed, distributed
 
 _RNG = r"random_states_(\d+)\.pkl"
@@ -33,18 +33,18 @@ def read(path: str, contents: Contents) -> None:
         reading.note_rewriting(path, "random_states_0.pkl", earlier, contents)
 
 
-def judge(contents: Contents, before: Contents | None) -> Finding:
+def judge(contents: Contents, before: Contents | None) -> Assessment:
     needed = ["random_states_0.pkl", *reading.need_every_rank(_RNG, "random_states_{}.pkl", contents)]
     needed += deepspeed.missing_parts(contents)
     if before:
         # Shards in subfolders answer to their own manifests.
         needed += [match[0] for match in reading.matching(_OWN, before) if "/" not in match[0]]
     if damage := find_damage(contents, needed):
-        return Finding(State.TORN, damage)
+        return Assessment(State.TORN, damage)
     if not any(not re.fullmatch(_RNG, name) for name in contents.sizes):
-        return Finding(State.TORN, "it holds no weights")
+        return Assessment(State.TORN, "it holds no weights")
     compared = "it has the files of the save before it" if before else "it has no earlier save to compare with"
-    return Finding(State.COMPLETE, f"{count_files(contents)}, and {compared}")
+    return Assessment(State.COMPLETE, f"{count_files(contents)}, and {compared}")
 
 
 FORMAT = Format("accelerate", read, judge, claims)

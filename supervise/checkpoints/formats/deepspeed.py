@@ -4,7 +4,7 @@ import os
 import re
 
 from supervise.checkpoints import files, names, reading
-from supervise.checkpoints.contents import Contents, Finding, Folder, Format, State, count_files, find_damage
+from supervise.checkpoints.contents import Assessment, Contents, Folder, Format, State, count_files, find_damage
 
 POINTER = "latest"
 
@@ -64,21 +64,21 @@ def _digits(tag: str) -> list[int]:
     return [int(number) for number in re.findall(r"\d{1,15}", tag)]
 
 
-def judge(contents: Contents, before: Contents | None) -> Finding:
+def judge(contents: Contents, before: Contents | None) -> Assessment:
     damage = find_damage(contents, [] if reading.matching(_MODEL, contents) else ["mp_rank_00_model_states.pt"])
     return judge_by_pointer(contents, POINTER, damage)
 
 
-def judge_by_pointer(contents: Contents, pointer: str, damage: str) -> Finding:
+def judge_by_pointer(contents: Contents, pointer: str, damage: str) -> Assessment:
     if damage:
-        return Finding(State.DOUBTFUL if contents.pointed_at else State.TORN, damage)
+        return Assessment(State.DOUBTFUL if contents.pointed_at else State.TORN, damage)
     if contents.pointed_at:
-        return Finding(State.COMPLETE, f"{pointer} names it or a later one, and {count_files(contents)}")
+        return Assessment(State.COMPLETE, f"{pointer} names it or a later one, and {count_files(contents)}")
     if contents.pointer == "":
-        return Finding(State.COMPLETE, f"{count_files(contents)}; {pointer} was cut off as it was rewritten")
+        return Assessment(State.COMPLETE, f"{count_files(contents)}; {pointer} was cut off as it was rewritten")
     if contents.pointer is None:
-        return Finding(State.DOUBTFUL, f"no {pointer} beside it says that its save ended")
-    return Finding(State.DOUBTFUL, f"{pointer} still names {contents.pointer[:80]}")
+        return Assessment(State.DOUBTFUL, f"no {pointer} beside it says that its save ended")
+    return Assessment(State.DOUBTFUL, f"{pointer} still names {contents.pointer[:80]}")
 
 
 FORMAT = Format("deepspeed", read, judge, claims)

@@ -4,7 +4,7 @@ import os
 import re
 
 from supervise.checkpoints import files, reading
-from supervise.checkpoints.contents import Contents, Finding, Folder, Format, State, count_files, find_damage
+from supervise.checkpoints.contents import Assessment, Contents, Folder, Format, State, count_files, find_damage
 from supervise.parse import pickles
 
 _METADATA = r"(?:__\d+)?\.metadata"
@@ -44,14 +44,14 @@ def _shard_lengths(metadata: bytes) -> dict[str, int]:
     return lengths
 
 
-def judge(contents: Contents, before: Contents | None) -> Finding:
+def judge(contents: Contents, before: Contents | None) -> Assessment:
     described = reading.matching(_METADATA, contents)
     each_rank = reading.need_every_rank(r"__(\d+)\.metadata", "__{}.metadata", contents)
     if before and each_rank:
         each_rank += [match[0] for match in reading.matching(_METADATA, before)]
     if damage := find_damage(contents, each_rank if described else [".metadata"]):
-        return Finding(State.TORN, damage)
-    return Finding(State.COMPLETE, f".metadata was written last, and {count_files(contents)}")
+        return Assessment(State.TORN, damage)
+    return Assessment(State.COMPLETE, f".metadata was written last, and {count_files(contents)}")
 
 
 FORMAT = Format("dcp", read_shards, judge, claims)

@@ -3,7 +3,7 @@
 import os
 
 from supervise.checkpoints import reading
-from supervise.checkpoints.contents import Contents, Finding, Folder, Format, State, count_files, find_damage
+from supervise.checkpoints.contents import Assessment, Contents, Folder, Format, State, count_files, find_damage
 from supervise.checkpoints.formats import deepspeed, distributed, torch_save
 
 
@@ -23,15 +23,15 @@ def read(path: str, contents: Contents) -> None:
     reading.note_step(contents, state.get("global_step"))
 
 
-def judge(contents: Contents, before: Contents | None) -> Finding:
+def judge(contents: Contents, before: Contents | None) -> Assessment:
     if "folder" not in contents.traits:
         finding = torch_save.judge(contents, before)
         if finding.state is State.COMPLETE and torch_save.NO_OPTIMIZER in contents.traits:
-            return Finding(State.WEIGHTS_ONLY, "it was saved without optimizer state (save_weights_only)")
+            return Assessment(State.WEIGHTS_ONLY, "it was saved without optimizer state (save_weights_only)")
         return finding
     if damage := find_damage(contents, deepspeed.missing_parts(contents) or [".metadata", "meta.pt"]):
-        return Finding(State.TORN, damage)
-    return Finding(State.COMPLETE, count_files(contents))
+        return Assessment(State.TORN, damage)
+    return Assessment(State.COMPLETE, count_files(contents))
 
 
 FORMAT = Format(torch_save.LIGHTNING, read, judge, claims_folder, lambda name: name.endswith(".ckpt"))

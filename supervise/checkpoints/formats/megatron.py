@@ -4,7 +4,7 @@ import os
 import re
 
 from supervise.checkpoints import files, reading
-from supervise.checkpoints.contents import Contents, Finding, Folder, Format, find_damage
+from supervise.checkpoints.contents import Assessment, Contents, Folder, Format, find_damage
 from supervise.checkpoints.formats import deepspeed, distributed
 
 POINTER = "latest_checkpointed_iteration.txt"
@@ -31,7 +31,7 @@ def read(path: str, contents: Contents) -> None:
         contents.pointed_at = int(contents.pointer) >= (contents.step or 0)
 
 
-def judge(contents: Contents, before: Contents | None) -> Finding:
+def judge(contents: Contents, before: Contents | None) -> Assessment:
     damage = find_damage(contents) if contents.sizes else "it is empty"
     if contents.pointer == "" and before:
         damage = find_damage(contents, before.sizes)

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 
 from supervise.checkpoints import files, names, reading
-from supervise.checkpoints.contents import Contents, Finding, Format, State, count_files, find_damage
+from supervise.checkpoints.contents import Assessment, Contents, Format, State, count_files, find_damage
 from supervise.checkpoints.formats import distributed, torch_save
 
 _CHECKED = (*files.TORCH_SUFFIXES, *files.SHARED_SUFFIXES, ".safetensors")
@@ -14,10 +14,10 @@ _LARGEST_UNCHECKED = 1 << 20  # a larger file is part of the state
 _RESULT = re.compile(r"eval|metric|result|score|sample|pred|log", re.I)  # may be added to a save later
 
 
-def judge_marked(contents: Contents, before: Contents | None) -> Finding:
+def judge_marked(contents: Contents, before: Contents | None) -> Assessment:
     if damage := find_damage(contents):
-        return Finding(State.TORN, damage)
-    return Finding(State.COMPLETE, f"it has the marker file, and {count_files(contents)}")
+        return Assessment(State.TORN, damage)
+    return Assessment(State.COMPLETE, f"it has the marker file, and {count_files(contents)}")
 
 
 def read_folder(path: str, contents: Contents) -> None:
@@ -46,22 +46,22 @@ def _parts(contents: Contents) -> list[str]:
     return [name for name in kept if not _RESULT.search(name)]
 
 
-def judge_folder(contents: Contents, before: Contents | None) -> Finding:
+def judge_folder(contents: Contents, before: Contents | None) -> Assessment:
     if not contents.sizes:
-        return Finding(State.TORN, "it is empty")
+        return Assessment(State.TORN, "it is empty")
     if damage := find_damage(contents):
-        return Finding(State.TORN, damage)
+        return Assessment(State.TORN, damage)
     advice = "name the file that it gets last with --checkpoint-marker"
     if _TENSORS not in contents.traits:
-        return Finding(State.UNKNOWN, f"its layout is unknown; {advice}")
+        return Assessment(State.UNKNOWN, f"its layout is unknown; {advice}")
     here, earlier = (Counter(map(names.series_of, _parts(save) if save else ())) for save in (contents, before))
     if lacking := earlier - here:
-        return Finding(State.TORN, f"it lacks {min(lacking)}, which the save before it has")
+        return Assessment(State.TORN, f"it lacks {min(lacking)}, which the save before it has")
     if before:
-        return Finding(State.COMPLETE, f"{count_files(contents)}, and it has the files of the save before it")
+        return Assessment(State.COMPLETE, f"{count_files(contents)}, and it has the files of the save before it")
     if torch_save.OPTIMIZER in contents.traits and (len(here) > 1 or "optim" not in min(here).lower()):
-        return Finding(State.COMPLETE, f"it has weights and an optimizer, and {count_files(contents)}")
-    return Finding(
+        return Assessment(State.COMPLETE, f"it has weights and an optimizer, and {count_files(contents)}")
+    return Assessment(
         State.UNKNOWN, f"it lacks weights or an optimizer, and there is no earlier save to compare; {advice}"
     )
 

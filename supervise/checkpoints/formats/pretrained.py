@@ -3,7 +3,7 @@
 import re
 
 from supervise.checkpoints import names, reading
-from supervise.checkpoints.contents import Contents, Finding, Folder, Format, State, find_damage
+from supervise.checkpoints.contents import Assessment, Contents, Folder, Format, State, find_damage
 
 WEIGHTS = r"(?:[^/]+/)?(?:adapter_|pytorch_|diffusion_pytorch_)?model(?:\.\w+)?(?:-\d+-of-\d+)?\.(?:safetensors|bin)"
 
@@ -21,10 +21,10 @@ def _only_text(folder: Folder) -> bool:
     return only_text and names.says_checkpoint(folder.name)
 
 
-def judge(contents: Contents, before: Contents | None) -> Finding:
+def judge(contents: Contents, before: Contents | None) -> Assessment:
     if damage := find_damage(contents, [] if reading.matching(WEIGHTS, contents) else ["model.safetensors"]):
-        return Finding(State.TORN, damage)
-    return Finding(State.WEIGHTS_ONLY, "it holds weights and no optimizer state")
+        return Assessment(State.TORN, damage)
+    return Assessment(State.WEIGHTS_ONLY, "it holds weights and no optimizer state")
 
 
 FORMAT = Format("pretrained", lambda path, contents: None, judge, claims)

@@ -3,7 +3,7 @@
 import os
 
 from supervise.checkpoints import files, names, reading
-from supervise.checkpoints.contents import Contents, Finding, Format, State
+from supervise.checkpoints.contents import Assessment, Contents, Format, State
 from supervise.checkpoints.formats import torch_save
 
 
@@ -16,14 +16,14 @@ def read(path: str, contents: Contents) -> None:
             reading.note_step(contents, int(step))
 
 
-def judge(contents: Contents, before: Contents | None) -> Finding:
+def judge(contents: Contents, before: Contents | None) -> Assessment:
     name = os.path.basename(contents.path)
     fault = contents.faults.get(name)
     if contents.step is None and not names.says_checkpoint(name) and not name.startswith(("last", "latest")):
-        return Finding(State.UNRELATED, f"an exported model that {fault}" if fault else "an exported model, whole")
+        return Assessment(State.UNRELATED, f"an exported model that {fault}" if fault else "an exported model, whole")
     if fault:
-        return Finding(State.TORN, f"the file {fault}")
-    return Finding(State.COMPLETE, "its size matches its header; weights only")
+        return Assessment(State.TORN, f"the file {fault}")
+    return Assessment(State.COMPLETE, "its size matches its header; weights only")
 
 
 FORMAT = Format("safetensors", read, judge, claims_file=lambda name: name.endswith(".safetensors"))

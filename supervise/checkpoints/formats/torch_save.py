@@ -5,7 +5,7 @@ import re
 
 from supervise import log
 from supervise.checkpoints import files, names, reading
-from supervise.checkpoints.contents import Contents, Finding, Format, State, find_damage
+from supervise.checkpoints.contents import Assessment, Contents, Format, State, find_damage
 from supervise.parse import pickles
 
 NAME, LIGHTNING = "torch.save", "lightning"
@@ -88,18 +88,18 @@ def guess_step(path: str) -> int | None:
     return None
 
 
-def judge(contents: Contents, before: Contents | None) -> Finding:
+def judge(contents: Contents, before: Contents | None) -> Assessment:
     name = os.path.basename(contents.path)
     related = _is_checkpoint(contents) or (bool(contents.faults) and before is not None and _is_checkpoint(before))
     if not related:
         condition = find_damage(contents) or contents.foreign or "it is whole"
-        return Finding(State.UNRELATED, f"{condition}, and nothing says that it is a checkpoint")
+        return Assessment(State.UNRELATED, f"{condition}, and nothing says that it is a checkpoint")
     if contents.foreign:
-        return Finding(State.UNKNOWN, contents.foreign)
+        return Assessment(State.UNKNOWN, contents.foreign)
     if name in contents.faults:
-        return Finding(State.TORN, f"the file {contents.faults[name]}")
+        return Assessment(State.TORN, f"the file {contents.faults[name]}")
     bare = "; weights only" if WEIGHTS in contents.traits else ""
-    return Finding(State.COMPLETE, f"the file is whole and holds every storage{bare}")
+    return Assessment(State.COMPLETE, f"the file is whole and holds every storage{bare}")
 
 
 def _is_checkpoint(contents: Contents) -> bool:

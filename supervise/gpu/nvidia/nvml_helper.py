@@ -18,7 +18,7 @@ import pynvml as nvml
 
 INTERVAL = 2.0
 HEALTH_INTERVAL = 60.0
-ROUND_PATIENCE, HEALTH_PATIENCE = 0.3, 1.5
+ROUND_TIMEOUT, HEALTH_TIMEOUT = 0.3, 1.5
 XIDS_KEPT = 32
 NO_INSTANCE = 0xFFFFFFFF
 GONE = {nvml.NVML_ERROR_GPU_IS_LOST: "has fallen off the bus", nvml.NVML_ERROR_RESET_REQUIRED: "needs a reset"}
@@ -164,6 +164,8 @@ def find_readers(unreachable: list[str]) -> Iterator[Reader]:
 
 
 class Driver:
+    """NVML and its GPUs, read on threads that may block for ever."""
+
     def __init__(self) -> None:
         self._began = time.monotonic()
         self._readers: list[Reader] = []
@@ -188,7 +190,7 @@ class Driver:
                 reader.health_asked = time.monotonic()
             reader.answered.clear()
             reader.wanted.set()
-        deadline = time.monotonic() + (HEALTH_PATIENCE if with_health else ROUND_PATIENCE)
+        deadline = time.monotonic() + (HEALTH_TIMEOUT if with_health else ROUND_TIMEOUT)
         for reader in self._readers:
             reader.answered.wait(max(deadline - time.monotonic(), 0))
         devices = [reader.report() for reader in self._readers]

@@ -9,12 +9,12 @@ import pytest
 
 from supervise.errors import SuperviseError
 from supervise.model.decision import Ending, EndKind
-from supervise.model.run import Attempt, Checkpoint, Incident, Run
+from supervise.model.run import AttemptRecord, Checkpoint, Incident, Run
 from supervise.model.sample import Sample
 from supervise.model.verdict import Cause, Citation, StackGroup, Verdict
 from supervise.report import bundle
 from supervise.report.costs import count_costs, find_recurrences
-from supervise.report.figures import MOST_GROUPS, excerpts, rank_grid, stack_tree
+from supervise.report.figures import MAX_GROUPS, excerpts, rank_grid, stack_tree
 from supervise.rundir.reader import find_run
 from tests.report.night import open_directory, training_sample, write_night
 
@@ -48,12 +48,12 @@ def test_the_costs_add_up(night, cli):
 
 
 def test_what_is_not_known_is_not_counted_as_nothing():
-    hung = Attempt(0, 100, 300, Ending(EndKind.HUNG, 124), last_step=50, first_progress=110, last_progress=210)
+    hung = AttemptRecord(0, 100, 300, Ending(EndKind.HUNG, 124), last_step=50, first_progress=110, last_progress=210)
     alone = count_costs([hung], {}, 300, broken=False)
     assert (alone.steps_lost, alone.gpu_hours_lost, alone.seconds_lost) == (None, None, 90)
-    from_zero = count_costs([hung, Attempt(1, 9000)], {0: 1, 1: 1}, 9001, broken=False)
+    from_zero = count_costs([hung, AttemptRecord(1, 9000)], {0: 1, 1: 1}, 9001, broken=False)
     assert (from_zero.steps_lost, from_zero.seconds_lost, from_zero.training_seconds) == (50, 190, 0)
-    saved = Attempt(1, 9000, checkpoint=Checkpoint("c", 50, "torch", True, ""))
+    saved = AttemptRecord(1, 9000, checkpoint=Checkpoint("c", 50, "torch", True, ""))
     assert count_costs([hung, saved], {}, 9001, broken=False).steps_lost == 0
 
 
@@ -61,7 +61,7 @@ def test_a_quick_job_that_starts_again_from_nothing_loses_every_step(tmp_path, c
     directory = open_directory(tmp_path)
     for time, step in enumerate((6, 16, 26)):
         directory.journal(Sample(float(time), attempt=1, step=step))
-    attempts = (Attempt(0, 1.0, 9.0, Ending(EndKind.HUNG, 124), last_step=25), Attempt(1, 10.0))
+    attempts = (AttemptRecord(0, 1.0, 9.0, Ending(EndKind.HUNG, 124), last_step=25), AttemptRecord(1, 10.0))
     directory.save_run(Run(command=("x",), attempts=attempts))
     directory.close()
     assert "Attempt 1 started. Lost 25 steps." in cli("report", tmp_path)
@@ -98,14 +98,14 @@ def test_any_part_may_be_missing_or_torn(night, tmp_path, cli, seed):
         data = path.read_bytes()
         harm = rng.choice([data, data, None, data[: len(data) // 2], b"\0" * 99, b"[]\n", b"\xff{}"])
         path.unlink() if harm is None else path.write_bytes(harm)
-    story = json.loads(cli("report", root, "--json", "--html", tmp_path / "p.html", "--bundle", tmp_path / "b.tgz"))
-    assert [case["folder"] for case in story["incidents"]] == ["incident-1", "incident-2"]
-    assert cli("report", root).startswith(story["outcome"]) and cli("status", root)
+    summary = json.loads(cli("report", root, "--json", "--html", tmp_path / "p.html", "--bundle", tmp_path / "b.tgz"))
+    assert [case["folder"] for case in summary["incidents"]] == ["incident-1", "incident-2"]
+    assert cli("report", root).startswith(summary["outcome"]) and cli("status", root)
 
 
 def test_a_month_of_incidents_still_fits_a_screen(tmp_path, cli):
     directory = open_directory(tmp_path)
-    attempts = tuple(Attempt(n, n * 1e4 + 1, n * 1e4 + 9e3, Ending(EndKind.HUNG, 124)) for n in range(300))
+    attempts = tuple(AttemptRecord(n, n * 1e4 + 1, n * 1e4 + 9e3, Ending(EndKind.HUNG, 124)) for n in range(300))
     incidents = tuple(
         Incident(f"incident-{n + 1}", n, n * 1e4 + 9e3, Cause.DEADLOCK, "Stuck.", n * 9, (n % 8,)) for n in range(300)
     )
@@ -122,7 +122,7 @@ def test_finding_a_run(night, tmp_path, monkeypatch):
         find_run(None)
     for name, started in (("1231-2359", 1.0), ("0101-0000", 2.0)):
         directory = open_directory(tmp_path / "supervise-runs" / name)
-        directory.save_run(Run(command=("x",), attempts=(Attempt(0, started),)))
+        directory.save_run(Run(command=("x",), attempts=(AttemptRecord(0, started),)))
         directory.close()
     assert find_run(None).name == find_run("supervise-runs").name == "0101-0000"
     assert find_run(str(night / "incident-1/verdict.json")) == find_run(f"{night}/") == night
@@ -189,7 +189,7 @@ def test_the_grid_has_every_rank_even_one_that_gave_no_stack():
     verdict = Verdict(cause=Cause.UNKNOWN, summary="", culprit_ranks=(100,), stack_groups=groups)
     bands, cells = rank_grid(verdict, {}, 102)
     assert [cell.style for cell in cells[-3:]] == ["rest", "odd", "none"]
-    assert len(cells) == sum(band.size for band in bands) == 102 and len(bands) == MOST_GROUPS + 3
+    assert len(cells) == sum(band.size for band in bands) == 102 and len(bands) == MAX_GROUPS + 3
 
 
 def test_cited_lines_come_with_their_neighbours_or_alone():

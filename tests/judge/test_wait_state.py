@@ -2,7 +2,7 @@ import pytest
 
 from supervise.judge import wait_state
 from supervise.judge.classify import classify_wait, gpu_activity
-from supervise.model.collectives import Collective, Records
+from supervise.model.collectives import Collective, FlightRecord
 from supervise.model.gpus import GpuActivity, GpuReading
 from supervise.model.sample import RankSample, Sample, Work
 from supervise.model.stacks import Frame, Thread
@@ -10,8 +10,8 @@ from supervise.model.stacks import Frame, Thread
 C10D = "/env/torch/distributed/distributed_c10d.py"
 MAIN = Frame("main", "/work/train.py", 40)
 BACKWARD = Frame("_engine_run_backward", "/env/torch/autograd/graph.py", 800)
-OPEN = Records((Collective("nccl", "0", 5, "all_reduce", False),), {"0": (0, 1)})
-SETTLED = Records((Collective("nccl", "0", 5, "all_reduce", True),), {"0": (0, 1)})
+OPEN = FlightRecord((Collective("nccl", "0", 5, "all_reduce", False),), {"0": (0, 1)})
+SETTLED = FlightRecord((Collective("nccl", "0", 5, "all_reduce", True),), {"0": (0, 1)})
 
 
 def stack(*frames, active=True):
@@ -19,10 +19,10 @@ def stack(*frames, active=True):
 
 
 def look(*snapshots, records=None, gpu=None, has_peers=True):
-    sight = None
+    history = None
     for index, snapshot in enumerate(snapshots):
-        sight = wait_state.see(sight, snapshot, 3.0 * index)
-    seen = wait_state.observed(wait_state.add_records(sight, records, 9) if records else sight)
+        history = wait_state.see(history, snapshot, 3.0 * index)
+    seen = wait_state.observed(wait_state.add_records(history, records, 9) if records else history)
     return classify_wait(seen, gpu, has_peers)
 
 

@@ -7,7 +7,7 @@ import shlex
 import pytest
 
 from supervise.errors import SuperviseError
-from supervise.model.run import Attempt, Run
+from supervise.model.run import AttemptRecord, Run
 from supervise.model.verdict import Cause, Verdict
 from supervise.monitor import notifier
 from supervise.monitor.send import payload_for
@@ -15,7 +15,7 @@ from tests.harness import free_port
 from tests.report.endpoint import webhook
 from tests.report.night import COMMAND
 
-RUN = Run(command=COMMAND, host="node-00", attempts=(Attempt(0, 1.0, last_step=12),))
+RUN = Run(command=COMMAND, host="node-00", attempts=(AttemptRecord(0, 1.0, last_step=12),))
 LOUD = "ValueError: <!channel> <@U1> @everyone <https://example.com|x> \x1b[2J password=hunter2222"
 VERDICT = Verdict(cause=Cause.USER_ERROR, summary="Rank 1 raised.", first_error=LOUD, where="a.py:1 in <module>")
 KINDS = ("started", "warning", "dump", "incident", "restart", "gave-up")
@@ -63,7 +63,7 @@ def test_a_dead_endpoint_is_said_once_and_without_its_url(watchdog):
 
 
 def test_a_silent_endpoint_and_a_stuck_hook_hold_up_nothing_and_are_ended(watchdog, tmp_path, monkeypatch):
-    monkeypatch.setattr(notifier, "CLOSE_WITHIN", 0)
+    monkeypatch.setattr(notifier, "CLOSE_TIMEOUT", 0)
     monkeypatch.setattr(notifier, "_KEEP_ORDER_FOR", 0)
     os.mkfifo(fifo := tmp_path / "pids")
     with webhook(None, None) as (url, posts), open(os.open(fifo, os.O_RDWR)) as pids:
