@@ -85,11 +85,9 @@ def _debug_file(process: Process) -> Path | None:
 
 
 def _resolve(path: str, process: Process) -> Path:
-    try:
+    with log.suppress(OSError):
         return Path(os.readlink(f"/proc/{process.pid}/cwd"), path)
-    except OSError:
-        log.note_error()
-        return Path(path).absolute()
+    return Path(path).absolute()
 
 
 def _is_this_runs(path: Path, process: Process) -> bool:

@@ -50,11 +50,9 @@ def _read_by_step(root: str, series: list[Candidate], read: dict[Candidate, Cont
 
 
 def _guess_step(path: str) -> int | None:
-    try:
+    with log.suppress(OSError):
         return torch_save.guess_step(path)
-    except OSError:
-        log.note_error()
-        return None
+    return None
 
 
 def newest_of_each_series(root: str, candidates: Sequence[Candidate]) -> list[str]:
@@ -100,11 +98,9 @@ def _shortlist(root: str, series: list[Candidate]) -> list[Candidate]:
 
 
 def _modified(path: str) -> float:
-    try:
+    with log.suppress(OSError):
         return os.stat(path).st_mtime
-    except OSError:
-        log.note_error()
-        return 0.0
+    return 0.0
 
 
 def _agrees_with_name(contents: Contents) -> bool:

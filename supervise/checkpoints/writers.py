@@ -61,12 +61,10 @@ def wait_for_rest(root: str, paths: Iterable[str]) -> str | None:
 
 
 def last_change(path: str) -> float:
-    try:
+    with log.suppress(OSError):  # another node has set it aside
         inside = [status for _, status in reading.files_below(path) if status] if os.path.isdir(path) else []
         return max(status.st_mtime for status in inside or [os.stat(path)])
-    except OSError:  # another node has set it aside
-        log.note_error()
-        return 0.0
+    return 0.0
 
 
 def _is_saved_state(root: str, path: str) -> bool:

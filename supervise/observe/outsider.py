@@ -32,11 +32,9 @@ def find_job(pid: int) -> ProcessTable:
 
 
 def _describe(stat: Stat) -> Process:
-    try:
+    with log.suppress(TimeoutError):
         return call_within(1, lambda: describe(stat)).process
-    except TimeoutError:
-        log.note_error()
-        return Process(stat.pid, stat.started, stat.parent, stat.name)
+    return Process(stat.pid, stat.started, stat.parent, stat.name)
 
 
 def _top_of(line: list[Process]) -> int:

@@ -174,8 +174,6 @@ def _read_text(path: str) -> str:
         with open(name, "rb") as file:
             return decode(file.read(MAX_FILE_BYTES))
 
-    try:
+    with log.suppress(OSError):
         return call_within(5, read)
-    except OSError:
-        log.note_error()
-        return ""
+    return ""

@@ -104,24 +104,20 @@ def reachable_by_peers(topology: Topology, allocation: Allocation, environ: Mapp
             address: str = route.getsockname()[0]
         return host if address.startswith("127.") else address
 
-    try:
+    with log.suppress(OSError, UnicodeError):
         return replace(topology, coordinator=(call_within(2, outward_address), port))
-    except (OSError, UnicodeError):
-        log.note_error()
-        return topology
+    return topology
 
 
 def script_has_other_work(environ: Mapping[str, str]) -> bool:
     """Other supervisors, as in `supervise -- a & supervise -- b & wait`, or the notebook whose terminal we run in."""
     if _has_terminal():
         return True
-    try:
+    with log.suppress(psutil.Error):
         me, script = psutil.Process(), psutil.Process(whole_number(environ.get("SLURM_TASK_PID")))
         others = set(script.children(recursive=True)) - {me, *me.parents(), *me.children(recursive=True)}
         return any(_is_supervisor(process) for process in others)
-    except psutil.Error:
-        log.note_error()
-        return False
+    return False
 
 
 def _is_supervisor(process: psutil.Process) -> bool:
@@ -135,21 +131,17 @@ def _is_supervisor(process: psutil.Process) -> bool:
 
 def _in_batch_script(environ: Mapping[str, str]) -> bool:
     """A task's parent is a slurmstepd, whose title names the step."""
-    try:
+    with log.suppress(psutil.Error):
         parent = psutil.Process(whole_number(environ.get("SLURM_TASK_PID"))).parent()
         return bool(parent and re.match(r"slurmstepd.*\.batch\b", " ".join(parent.cmdline())))
-    except psutil.Error:
-        log.note_error()
-        return False
+    return False
 
 
 def _has_terminal() -> bool:
     """The guardian's: the watchdog has left its session."""
-    try:
+    with log.suppress(psutil.Error):
         return psutil.Process(os.getppid()).terminal() is not None
-    except psutil.Error:
-        log.note_error()
-        return False
+    return False
 
 
 def first_host(nodelist: str) -> str | None:

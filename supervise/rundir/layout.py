@@ -57,8 +57,6 @@ def numbered(root: Path, kind: str) -> dict[int, Path]:
 
 def shown_path(path: Path) -> str:
     """Short, where it is below the working directory."""
-    try:
+    with log.suppress(ValueError, OSError):
         return str(path.relative_to(Path.cwd()))
-    except (ValueError, OSError):
-        log.note_error()
-        return str(path)
+    return str(path)

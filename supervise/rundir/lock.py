@@ -71,11 +71,9 @@ def is_held(path: Path) -> bool:
 
 
 def read_status(path: Path) -> Status | None:
-    try:
+    with log.suppress(OSError, ValueError, msgspec.DecodeError):
         return msgspec.json.decode((path / layout.STATUS).read_bytes(), type=Status)
-    except (OSError, ValueError, msgspec.DecodeError):
-        log.note_error()
-        return None
+    return None
 
 
 def _make(top: Path, below: str) -> Path:
@@ -138,19 +136,15 @@ def _status_changes(path: Path) -> bool:
 
 
 def _read_holder(path: Path) -> Holder | None:
-    try:
+    with log.suppress(OSError, ValueError, msgspec.DecodeError):
         return msgspec.json.decode((path / layout.LOCK).read_bytes(), type=Holder)
-    except (OSError, ValueError, msgspec.DecodeError):
-        log.note_error()
-        return None
+    return None
 
 
 def _machine() -> str:
-    try:
+    with log.suppress(OSError):
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
-    except OSError:
-        log.note_error()
-        return os.uname().nodename
+    return os.uname().nodename
 
 
 def _started(pid: int) -> str | None:

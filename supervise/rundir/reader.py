@@ -54,7 +54,7 @@ def other_live_runs(root: Path) -> list[Path]:
 
 def read_record(path: Path, kind: type[Stored]) -> Stored | None:
     """None if it is missing or torn."""
-    try:
+    with log.suppress(UNREADABLE):
         stored = msgspec.json.decode(read_bytes(path))
         schema = stored.get("schema") if isinstance(stored, dict) else None
         if isinstance(schema, int) and schema > layout.SCHEMA:
@@ -62,9 +62,7 @@ def read_record(path: Path, kind: type[Stored]) -> Stored | None:
                 f"{path} was written by a newer supervise (schema {schema}).", "Upgrade, or use another run directory."
             )
         return msgspec.convert(stored, kind)
-    except UNREADABLE:
-        log.note_error()
-        return None
+    return None
 
 
 def read_lines(path: Path, kind: Any) -> Iterator[Any]:
@@ -84,11 +82,9 @@ def read_bytes(path: Path) -> bytes:
 
 
 def modified(path: Path) -> float:
-    try:
+    with log.suppress(OSError):
         return path.stat().st_mtime
-    except OSError:
-        log.note_error()
-        return 0.0
+    return 0.0
 
 
 def _is_run(folder: Path) -> bool:

@@ -25,11 +25,9 @@ def has_driver_library(environ: Mapping[str, str]) -> bool:
     folders = (*environ.get("LD_LIBRARY_PATH", "").split(":"), *SYSTEM_FOLDERS)
     if any(os.path.exists(os.path.join(folder, LIBRARY)) for folder in folders if folder):
         return True
-    try:
+    with log.suppress(OSError):
         return LIBRARY.encode() in Path("/etc/ld.so.cache").read_bytes()
-    except OSError:
-        log.note_error()
-        return False
+    return False
 
 
 def open_nvml(environ: Mapping[str, str]) -> "NvmlHelper | None":
