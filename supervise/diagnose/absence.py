@@ -3,12 +3,12 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from supervise.diagnose.activity import awaited, is_stuck_worker, zero_phase
+from supervise.diagnose.activity import awaited, is_stuck_worker, read_activity, zero_phase
 from supervise.diagnose.facts import Facts, JobProcess, Wait, is_default, ranks_of
 from supervise.diagnose.finding import Finding
 from supervise.diagnose.first_error import SIGABRT
 from supervise.diagnose.machines import NEXT_TIME
-from supervise.diagnose.wording import name, name_collective, ranks, says, sentence
+from supervise.diagnose.wording import name, ranks, says, sentence
 from supervise.model.capture import Trigger
 from supervise.model.evidence import Kind, ProcessRef
 from supervise.model.verdict import Cause, Citation, Confidence
@@ -76,9 +76,7 @@ def explain(
 ) -> Finding:
     """A finding for absent ranks, as exact as their stacks allow. `waiting` tells of the others, or is empty."""
     members = members or [facts.member_by_rank[r] for who in culprits if (r := who.rank) in facts.member_by_rank]
-    members = [
-        member for member in members if member.activity.doing is not ActivityKind.UNSEEN or member.stacks.unreadable
-    ]
+    members = [m for m in members if m.activity.doing is not ActivityKind.UNSEEN or m.stacks.unreadable]
     if not members:
         return _explain_unseen(facts, culprits, waiting, cites, confidence)
     usual = Counter(member.activity.doing for member in members).most_common(1)[0][0]
@@ -116,8 +114,9 @@ def explain(
 def _stuck_worker(facts: Facts, member: JobProcess) -> JobProcess | None:
     if member.activity.doing is not ActivityKind.LOADER:
         return None
-    workers = [w for w in facts.loader_workers if w.who.rank == member.who.rank and is_stuck_worker(w.stacks)]
-    return min(workers, key=lambda worker: worker.stacks.moving, default=None)
+    workers = [stacks for stacks in facts.evidence.stacks if stacks.who.rank == member.who.rank]
+    stuck = min(filter(is_stuck_worker, workers), key=lambda worker: worker.moving, default=None)
+    return JobProcess(stuck, read_activity(stuck)) if stuck else None
 
 
 def _explain_unseen(
@@ -136,10 +135,6 @@ def _explain_unseen(
         NEXT_TIME,
     ]
     return Finding(Cause.RANK_ABSENT, summary, cites, steps, culprits, confidence, missing=[f"the stack of {who}"])
-
-
-def _waiting_in(wait: Wait) -> str:
-    return says([part.who for part in wait.pending], f"waits in {name_collective(wait.first)}")
 
 
 def behind(facts: Facts, wait: Wait) -> dict[int, Citation]:
@@ -178,7 +173,7 @@ def lagging_rank(facts: Facts) -> Iterator[Finding]:
         kept_waiting = any(ranks_of(wait.pending) & facts.waiting_ranks for wait in waits)
         culprits = {*sure, *ranks_of(unrecorded)} or set(roots)
         cites = [cite for rank in sorted(culprits)[:3] if (cite := roots.get(rank))] + [waits[0].first.cite]
-        yield explain(facts, ranks(culprits), _waiting_in(waits[0]), cites, "high" if kept_waiting else "medium")
+        yield explain(facts, ranks(culprits), waits[0].describe(), cites, "high" if kept_waiting else "medium")
 
 
 def named_absent(facts: Facts) -> Iterator[Finding]:
@@ -246,15 +241,14 @@ def _blame_members(
     facts: Facts, culprits: list[JobProcess], waiters: list[JobProcess], confidence: Confidence = "high"
 ) -> Finding:
     if facts.waits:
-        waiting, cites = _waiting_in(facts.waits[0]), [facts.waits[0].first.cite]
+        waiting, cites = facts.waits[0].describe(), [facts.waits[0].first.cite]
     elif waiters:
         activity = Counter(member.activity for member in waiters).most_common(1)[0][0]
         doing = f"waits in {activity.operation}" if activity.operation else activity.doing.value
-        doing = (
-            f"spins at {activity.where}" if activity.doing is ActivityKind.ELSEWHERE else zero_phase(activity) or doing
-        )
+        if activity.doing is ActivityKind.ELSEWHERE:
+            doing = f"spins at {activity.where}"
         alike = [member for member in waiters if member.activity.doing is activity.doing]
-        waiting, cites = says([member.who for member in alike], doing), alike[0].cite()[:1]
+        waiting, cites = says([member.who for member in alike], zero_phase(activity) or doing), alike[0].cite()[:1]
     else:
         waiting, cites = says([event.who for event in facts.timeouts], "times out"), [facts.timeouts[0].cite]
     if not facts.waiting_ranks and not any(member.waits for member in waiters):
@@ -278,7 +272,7 @@ def silent_rank(facts: Facts) -> Iterator[Finding]:
         return
     if facts.waits:
         wait = next((wait for wait in facts.waits if wait.members and wait.members & silent), facts.waits[0])
-        waiting, cites = _waiting_in(wait), [part.cite for part in wait.pending[:3]]
+        waiting, cites = wait.describe(), [part.cite for part in wait.pending[:3]]
     else:
         waiting, cites = says(ranks(heard), "waits for it"), [event.cite for event in facts.timeouts[:3]]
     cites += [event.cite for event in facts.events(Kind.EXIT, Kind.CLOSED) if event.who.rank in silent]

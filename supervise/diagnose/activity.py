@@ -49,9 +49,8 @@ def read_activity(stacks: Stacks) -> Activity:
         native = _read_snapshot(stacks.native, stacks.who.pid)
         in_passing = native.doing is ActivityKind.LOCK and (activity.active or stacks.moving)  # malloc takes locks too
         in_passing = in_passing or (activity.doing is ActivityKind.ELSEWHERE and _apart(activity.own, native.own))
-        if (
-            native.doing not in (ActivityKind.ELSEWHERE, ActivityKind.UNSEEN) and not in_passing
-        ) or not activity.frames:
+        tells_more = native.doing not in (ActivityKind.ELSEWHERE, ActivityKind.UNSEEN) and not in_passing
+        if tells_more or not activity.frames:
             activity = replace(native, own=activity.own or native.own, frames=activity.frames or native.frames)
     if stacks.state.startswith("T"):
         return replace(activity, doing=ActivityKind.STOPPED)
@@ -70,10 +69,6 @@ def _apart(python: Frame | None, native: Frame | None) -> bool:
     return bool(python and native) and place(python) != place(native)
 
 
-def is_loader_worker(stacks: Stacks) -> bool:
-    return _worker_loop(_main_frames(stacks)) is not None
-
-
 def is_stuck_worker(stacks: Stacks) -> bool:
     """A DataLoader worker that is inside the dataset, not waiting for its next index."""
     frames = _main_frames(stacks)
@@ -82,8 +77,9 @@ def is_stuck_worker(stacks: Stacks) -> bool:
 
 
 def is_no_rank(stacks: Stacks) -> bool:
-    """A launcher or some other helper, in a dump of every Python process on a machine."""
-    return shows(table.NO_RANK, _main_frames(stacks))
+    """A launcher, a DataLoader worker or some other helper, in a dump of every Python process on a machine."""
+    frames = _main_frames(stacks)
+    return _worker_loop(frames) is not None or shows(table.NO_RANK, frames)
 
 
 def _main_frames(stacks: Stacks) -> tuple[Frame, ...]:
@@ -142,18 +138,15 @@ def _read_thread(frames: tuple[Frame, ...], active: bool | None) -> Activity:
         found = [f for f in (frames if doing is ActivityKind.LOADER else frames[:depth]) if matches(pattern, f)]
         if doing is ActivityKind.LOCK and any(frame.function == "take_gil" for frame in frames):
             break
-        if found and doing is ActivityKind.COLLECTIVE:
+        if not found:
+            continue
+        if doing is ActivityKind.COLLECTIVE:
             operation = _operation(frames[:depth])
             doing = ActivityKind.POINT_TO_POINT if operation in POINT_TO_POINT else doing
             return Activity(doing, frames, found[0], own, operation, active)
-        if (
-            found
-            and doing is ActivityKind.LOCK
-            and any(matches(table.PREFETCHER, frame) for frame in frames[: depth + 1])
-        ):
+        if doing is ActivityKind.LOCK and any(matches(table.PREFETCHER, frame) for frame in frames[: depth + 1]):
             doing = ActivityKind.LOADER
-        if found:
-            return Activity(doing, frames, found[-1] if doing is ActivityKind.DRIVER else found[0], own, "", active)
+        return Activity(doing, frames, found[-1] if doing is ActivityKind.DRIVER else found[0], own, "", active)
     return Activity(ActivityKind.ELSEWHERE, frames, own or (frames[0] if frames else None), own, "", active)
 
 

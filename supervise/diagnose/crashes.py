@@ -4,6 +4,7 @@ import re
 import signal
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from weakref import WeakKeyDictionary
 
 from supervise.diagnose.facts import Facts, ranks_of
 from supervise.diagnose.finding import Finding
@@ -31,11 +32,14 @@ _PROFILER_FLAGS = (
 _LARGE_SHARE = 0.2  # of a GPU's memory; other ranks' bare CUDA contexts should stay below it
 _UNITS = {"bytes": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
 _SIZE = r"(\d{1,9}(?:\.\d{1,9})?) (bytes|[KMG]iB)"
+_first_errors: WeakKeyDictionary[Facts, FirstError | None] = WeakKeyDictionary()  # many rules ask
 
 
 def error_of(facts: Facts, *kinds: Kind) -> list[FirstError]:
     """The job's first error, if it is of one of these kinds."""
-    error = first_error(facts)
+    if facts not in _first_errors:
+        _first_errors[facts] = first_error(facts)
+    error = _first_errors[facts]
     return [error] if error and error.event.kind in kinds else []
 
 

@@ -1,24 +1,17 @@
 """What several rules need to know, each computed once."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property, wraps
+from functools import cached_property
 from signal import SIGKILL, SIGTERM
-from typing import Any, TypeVar, cast
 
 from msgspec.structs import replace
 
-from supervise.diagnose.activity import (
-    MAY_WAIT_FOR_PEERS,
-    WAITS_FOR_PEERS,
-    Activity,
-    is_loader_worker,
-    is_no_rank,
-    read_activity,
-)
+from supervise.diagnose.activity import MAY_WAIT_FOR_PEERS, WAITS_FOR_PEERS, Activity, is_no_rank, read_activity
 from supervise.diagnose.identities import from_several_launchers, resolve_ranks, world_size
 from supervise.diagnose.parts import distinct_parts, members_by_stride
+from supervise.diagnose.wording import name_collective, says
 from supervise.model.capture import Trigger
 from supervise.model.evidence import MAX_RANKS, Counters, Evidence, Issued, Kind, LogEvent, ProcessRef, Stacks
 from supervise.model.record import Record
@@ -30,7 +23,6 @@ from supervise.parse.pyspy import format_frame, format_stacks
 DAY = 86400
 _CLOCK_SLACK = 2  # seconds; stamps are cut to whole seconds, and hosts' clocks differ
 _WRAPPERS = ("srun", "ssh", "job")
-_Fact = TypeVar("_Fact")
 
 
 class JobProcess(Record, frozen=True):
@@ -102,8 +94,11 @@ class Wait:
     def ranks(self) -> set[int]:
         return ranks_of(self.parts)
 
+    def describe(self) -> str:
+        return says([part.who for part in self.pending], f"waits in {name_collective(self.first)}")
 
-def ranks_of(observations: Iterable[LogEvent | Issued | Counters | JobProcess]) -> set[int]:
+
+def ranks_of(observations: Iterable[LogEvent | Issued | Counters | Stacks | JobProcess]) -> set[int]:
     return {seen.who.rank for seen in observations if seen.who.rank is not None}
 
 
@@ -127,7 +122,6 @@ class Facts:
 
     def __init__(self, evidence: Evidence) -> None:
         self.evidence = resolve_ranks(evidence)
-        self.computed: dict[object, Any] = {}
         self._events: dict[Kind, list[LogEvent]] = defaultdict(list)
         for event in self.evidence.events:
             self._events[event.kind].append(event)
@@ -152,8 +146,7 @@ class Facts:
     @cached_property
     def seen_ranks(self) -> set[int]:
         evidence = self.evidence
-        groups = (evidence.events, evidence.issued, evidence.counters, evidence.stacks)
-        return {seen.who.rank for group in groups for seen in group if seen.who.rank is not None}
+        return ranks_of((*evidence.events, *evidence.issued, *evidence.counters, *evidence.stacks))
 
     @cached_property
     def one_node(self) -> bool:
@@ -181,9 +174,8 @@ class Facts:
         ranks = ranks_of(ended)
         if from_several_launchers(ended):
             return ranks
-        offsets = {
-            c.who.rank - c.who.local_rank for c in ended if c.who.rank is not None and c.who.local_rank is not None
-        }
+        refs = [event.who for event in ended]
+        offsets = {who.rank - who.local_rank for who in refs if who.rank is not None and who.local_rank is not None}
         count = max(len({event.who.pid for event in ended} - {None}), *(1 + (c.who.local_rank or 0) for c in ended), 0)
         if not offsets and self.seen_ranks and max(self.seen_ranks) < count:
             offsets = {0}
@@ -213,7 +205,7 @@ class Facts:
         newest: dict[object, Stacks] = {}
         for index, stacks in enumerate(self.evidence.stacks):
             who = stacks.who
-            if stacks.worker or (not stacks.capture and (is_loader_worker(stacks) or is_no_rank(stacks))):
+            if stacks.worker or (not stacks.capture and is_no_rank(stacks)):
                 continue
             if who.pid in states:
                 stacks = replace(stacks, state=states[who.pid][0], wait_channel=states[who.pid][2])
@@ -231,12 +223,6 @@ class Facts:
     @cached_property
     def member_by_rank(self) -> dict[int, JobProcess]:
         return {member.who.rank: member for member in self.members if member.who.rank is not None}
-
-    @cached_property
-    def loader_workers(self) -> list[JobProcess]:
-        return [
-            JobProcess(stacks, read_activity(stacks)) for stacks in self.evidence.stacks if is_loader_worker(stacks)
-        ]
 
     # Collectives
 
@@ -282,15 +268,3 @@ class Facts:
         # An unfinished asynchronous collective is no wait while its rank plainly does something else.
         waiting -= {rank for rank, member in self.member_by_rank.items() if member.stacks.waiting is False}
         return waiting | ranks_of(self.timeouts) | ranks_of(member for member in self.members if member.waits)
-
-
-def once(compute: Callable[[Facts], _Fact]) -> Callable[[Facts], _Fact]:
-    """For a fact that a family of rules keeps in its own module."""
-
-    @wraps(compute)
-    def cached(facts: Facts) -> _Fact:
-        if compute not in facts.computed:
-            facts.computed[compute] = compute(facts)
-        return cast(_Fact, facts.computed[compute])
-
-    return cached

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from supervise.model.evidence import ProcessRef
 from supervise.model.verdict import Cause, Citation, Confidence
@@ -22,3 +23,7 @@ class Finding:
     gpus: Sequence[str] = ()
     missing: Sequence[str] = ()
     restart_helps: bool = True
+
+
+# For a failure whose cause the evidence does not show.
+unknown = partial(Finding, Cause.UNKNOWN, confidence="low")

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from supervise.diagnose.facts import Facts, comes_after, later_by_the_clock, once, ranks_of
+from supervise.diagnose.facts import Facts, comes_after, later_by_the_clock, ranks_of
 from supervise.diagnose.wording import name, shorten
 from supervise.model.evidence import Kind, LogEvent, ProcessRef
 from supervise.stacks.frames import own_frame, place
@@ -11,24 +11,15 @@ from supervise.stacks.table import ActivityKind
 
 SIGTERM, SIGKILL, SIGABRT = 15, 9, 6
 _FATAL_SIGNALS = (4, 5, 7, 8, 11)  # SIGILL, SIGTRAP, SIGBUS, SIGFPE and SIGSEGV, as Linux numbers them
+_ERRORS = (
+    *(Kind.GPU_FAULT, Kind.HOST_OOM, Kind.GPU_OOM, Kind.LOADER_MEMORY, Kind.LOADER_TIMEOUT, Kind.DISK_FULL),
+    *(Kind.MISMATCH, Kind.CUDA_ERROR, Kind.EXCEPTION, Kind.FATAL_SIGNAL, Kind.WATCHDOG_STUCK, Kind.TRANSPORT),
+)
 # Lower goes first whatever the order in the log: a broken GPU explains any error near it, a broken link almost none.
-_PRECEDENCE = {
-    Kind.GPU_FAULT: 0,
-    Kind.HOST_OOM: 1,
-    Kind.GPU_OOM: 2,
-    Kind.LOADER_MEMORY: 2,
-    Kind.LOADER_TIMEOUT: 2,
-    Kind.DISK_FULL: 2,
-    Kind.MISMATCH: 2,
-    Kind.CUDA_ERROR: 2,
-    Kind.EXCEPTION: 2,
-    Kind.FATAL_SIGNAL: 2,
-    Kind.EXIT: 2,
-    Kind.WATCHDOG_STUCK: 2,
-    Kind.TRANSPORT: 3,
-}
+_PRECEDENCE = {Kind.GPU_FAULT: -2, Kind.HOST_OOM: -1, Kind.TRANSPORT: 1}
 _VAGUE = (Kind.EXCEPTION, Kind.EXIT, Kind.FATAL_SIGNAL)
 _VICTIMS = (Kind.TIMEOUT, Kind.PEER_LOST, Kind.RENDEZVOUS, Kind.NAMES_ABSENT, Kind.NCCL_ERROR)
+_OF_NCCL = (Kind.TRANSPORT, Kind.WATCHDOG_STUCK)
 _MACHINE = (Kind.GPU_FAULT, Kind.HOST_OOM)
 _MAX_COMPARED = 64  # keeps the work linear when thousands of ranks time out
 _MAX_LATE_STEPS = 10  # more lines of training than a last flush explains: the job outlived that error
@@ -57,9 +48,9 @@ class FirstError:
         return next(filter(None, (place(own_frame(event.frames)) for event in self.alike)), None)
 
 
-@once
 def first_error(facts: Facts) -> FirstError | None:
-    failures = [event for event in _failures(facts) if not _is_consequence(facts, event)]
+    consequences = _Consequences(facts)
+    failures = [event for event in _failures(facts) if event not in consequences]
     if not failures:
         return None
     failed = ranks_of(facts.failed_exits)
@@ -68,7 +59,7 @@ def first_error(facts: Facts) -> FirstError | None:
         failures,
         key=lambda event: (
             event.kind is Kind.FATAL_SIGNAL and event.number == SIGABRT,  # how C++ ends after any other error
-            _PRECEDENCE[event.kind],
+            _PRECEDENCE.get(event.kind, 0),
             event.kind is Kind.GPU_FAULT and "peer GPU" in event.detail,  # its neighbours see a broken GPU this way
             bool(failed) and event.who.rank is not None and event.who.rank not in failed and not event.uncaught,
             event.kind is Kind.EXIT,
@@ -100,13 +91,13 @@ def _signature(event: LogEvent) -> object:
 
 def _failures(facts: Facts) -> list[LogEvent]:
     deadly = (SIGKILL, *_FATAL_SIGNALS)
-    failures = facts.events(*(kind for kind in _PRECEDENCE if kind is not Kind.EXIT))
+    failures = facts.events(*_ERRORS)
     failures += [event for event in facts.failed_exits if -(event.number or 0) in deadly]
     codes = [event.number or 0 for event in facts.failed_exits]
     if not failures and any(code > 0 for code in codes) and not facts.events(Kind.TIMEOUT, Kind.STOPPED):
         # Buffered output, and other ranks' last steps, can land after the error that ended the job.
         victims = ranks_of(facts.events(*_VICTIMS))
-        earlier = facts.events(*(kind for kind in _PRECEDENCE if kind is not Kind.EXIT), survived=True)
+        earlier = facts.events(*_ERRORS, survived=True)
         fewest = min((event.steps_after for event in earlier), default=0)
         if fewest <= _MAX_LATE_STEPS or not facts.events(*_VICTIMS):
             return [event for event in earlier if event.steps_after == fewest and event.who.rank not in victims]
@@ -115,66 +106,45 @@ def _failures(facts: Facts) -> list[LogEvent]:
     return failures
 
 
-def _is_consequence(facts: Facts, event: LogEvent) -> bool:
-    rank = event.who.rank
-    stop = _first_stop(facts)
-    if stop and comes_after(event, stop) and not (event.kind in _MACHINE and not stop.detail.startswith("due to")):
-        return True
-    if event.kind in _MACHINE and not (facts.still_running and event.kind is Kind.HOST_OOM):
-        return False
-    member = facts.member_by_rank.get(rank) if rank is not None else None
-    lives = facts.still_running and member and member.activity.doing not in (ActivityKind.GONE, ActivityKind.EXITING)
-    if lives and not event.uncaught and event.kind not in (Kind.TRANSPORT, Kind.WATCHDOG_STUCK):
-        return True  # it was caught
-    timed_out = _first_timeouts(facts)
-    if event.kind is Kind.EXCEPTION and rank in timed_out and not timed_out[rank].frames:
-        return True  # it ran ahead of a collective that was already stuck
-    if event.kind is Kind.FATAL_SIGNAL and event.number == SIGABRT:
-        return _is_victims_abort(facts, event)
-    if event.kind is Kind.WATCHDOG_STUCK and _follows_a_timeout(facts, event):
-        return True
-    if not facts.timeouts or not comes_after(event, facts.timeouts[0]):
-        return event.kind is Kind.WATCHDOG_STUCK and rank in timed_out and comes_after(event, timed_out[rank])
-    return rank is None or rank in timed_out or event.kind in (Kind.TRANSPORT, Kind.WATCHDOG_STUCK)
+class _Consequences:
+    """The failures that only followed from a stop, a timeout or a lost peer, and those that were caught."""
 
+    def __init__(self, facts: Facts) -> None:
+        self._facts = facts
+        self._stop = next(iter(facts.events(Kind.STOPPED)), None)
+        self._first_timeouts = {e.who.rank: e for e in reversed(facts.timeouts) if e.who.rank is not None}
+        self._signs_of_timeout = facts.events(Kind.TIMEOUT, Kind.DUMP_SIGNAL, Kind.ABSURD_SIZE)[:_MAX_COMPARED]
+        self._victims = {event.who.rank for event in facts.events(*_VICTIMS, Kind.DUMP_SIGNAL)}
+        self._aborted = ranks_of(event for event in facts.failed_exits if event.number == -SIGABRT)
 
-def _is_victims_abort(facts: Facts, event: LogEvent) -> bool:
-    """torch aborts a process that timed out or lost a peer, and the lines of an abort seldom carry a rank."""
-    victims, rank = _victims(facts), event.who.rank
-    aborted = _aborted(facts)
-    if rank is None and not facts.timeouts and None not in victims and aborted and not aborted & victims:
-        return False  # the launcher saw only other ranks abort
-    return bool(victims) and (rank is None or rank in victims or None in victims)
+    def __contains__(self, event: LogEvent) -> bool:
+        facts, stop, rank = self._facts, self._stop, event.who.rank
+        if stop and comes_after(event, stop) and not (event.kind in _MACHINE and not stop.detail.startswith("due to")):
+            return True
+        if event.kind in _MACHINE and not (facts.still_running and event.kind is Kind.HOST_OOM):
+            return False
+        member = facts.member_by_rank.get(rank) if rank is not None else None
+        lives = member and member.activity.doing not in (ActivityKind.GONE, ActivityKind.EXITING)
+        if facts.still_running and lives and not event.uncaught and event.kind not in _OF_NCCL:
+            return True  # it was caught
+        timeout = self._first_timeouts.get(rank) if rank is not None else None
+        if event.kind is Kind.EXCEPTION and timeout and not timeout.frames:
+            return True  # it ran ahead of a collective that was already stuck
+        if event.kind is Kind.FATAL_SIGNAL and event.number == SIGABRT:
+            return self._is_victims_abort(rank)
+        # Ranks' logs are often pasted one after another, so the clock tells more than the order.
+        if event.kind is Kind.WATCHDOG_STUCK and any(later_by_the_clock(event, s) for s in self._signs_of_timeout):
+            return True
+        if not facts.timeouts or not comes_after(event, facts.timeouts[0]):
+            return event.kind is Kind.WATCHDOG_STUCK and timeout is not None and comes_after(event, timeout)
+        return rank is None or timeout is not None or event.kind in _OF_NCCL
 
-
-def _follows_a_timeout(facts: Facts, event: LogEvent) -> bool:
-    """Ranks' logs are often pasted one after another, so the clock tells more than the order."""
-    return any(later_by_the_clock(event, sign) for sign in _signs_of_a_timeout(facts))
-
-
-@once
-def _signs_of_a_timeout(facts: Facts) -> list[LogEvent]:
-    return facts.events(Kind.TIMEOUT, Kind.DUMP_SIGNAL, Kind.ABSURD_SIZE)[:_MAX_COMPARED]
-
-
-@once
-def _aborted(facts: Facts) -> set[int]:
-    return ranks_of(event for event in facts.failed_exits if event.number == -SIGABRT)
-
-
-@once
-def _first_timeouts(facts: Facts) -> dict[int | None, LogEvent]:
-    return {event.who.rank: event for event in reversed(facts.timeouts) if event.who.rank is not None}
-
-
-@once
-def _victims(facts: Facts) -> set[int | None]:
-    return {event.who.rank for event in facts.events(*_VICTIMS, Kind.DUMP_SIGNAL)}
-
-
-@once
-def _first_stop(facts: Facts) -> LogEvent | None:
-    return next(iter(facts.events(Kind.STOPPED)), None)
+    def _is_victims_abort(self, rank: int | None) -> bool:
+        """torch aborts a process that timed out or lost a peer, and the lines of an abort seldom carry a rank."""
+        victims, aborted = self._victims, self._aborted
+        if rank is None and not self._facts.timeouts and None not in victims and aborted and not aborted & victims:
+            return False  # the launcher saw only other ranks abort
+        return bool(victims) and (rank is None or rank in victims or None in victims)
 
 
 def _culprits(facts: Facts, alike: list[LogEvent]) -> list[ProcessRef]:

@@ -13,8 +13,10 @@ from supervise.model.evidence import Counters, Evidence, Issued, Kind, LogEvent,
 from supervise.model.gpus import GpuReading
 from supervise.model.stacks import Snapshot
 from supervise.model.verdict import Citation
+from supervise.parse.launchers import shell_code
 from supervise.parse.logs import Reading, read_text
 from supervise.parse.operations import EQUAL_SIZES, operation_name
+from supervise.parse.prefixes import NOBODY
 
 _Seen = TypeVar("_Seen")
 _BLOCKED_DRIVER = 10.0  # seconds; a busy driver can be slow to answer, but not for this long
@@ -63,8 +65,7 @@ def from_captures(captures: Sequence[Capture]) -> Evidence:
             if process.records and process.process.role is Role.RANK:
                 records.append((who, _CAPTURES, process.records))
         if capture.earlier and not any(process.records for process in shown.processes):
-            late = [(ProcessRef(p.process.rank), _CAPTURES, p.records) for p in capture.processes if p.records]
-            records += late
+            records += [(ProcessRef(p.process.rank), _CAPTURES, p.records) for p in capture.processes if p.records]
     evidence = from_readings([Reading(seen), *readings], records)
     return replace(
         evidence,
@@ -95,10 +96,8 @@ def _read_log(log: LogText, capture: Capture, many_nodes: bool) -> Reading:
 
 
 def _read_setting(capture: Capture) -> Iterator[LogEvent]:
-    def event(
-        kind: Kind, text: str, who: ProcessRef | None = None, number: int | None = None, detail: str = ""
-    ) -> LogEvent:
-        return LogEvent(kind, who or ProcessRef(), Citation(_CAPTURES, 1, text), number=number, detail=detail)
+    def event(kind: Kind, text: str, who: ProcessRef = NOBODY, number: int | None = None, detail: str = "") -> LogEvent:
+        return LogEvent(kind, who, Citation(_CAPTURES, 1, text), number=number, detail=detail)
 
     if capture.world_size:
         yield event(Kind.WORLD_SIZE, f"world size {capture.world_size}", number=capture.world_size)
@@ -110,14 +109,12 @@ def _read_setting(capture: Capture) -> Iterator[LogEvent]:
     if len(ranks) == capture.world_size:
         yield event(Kind.NODES, "one node", number=1)
     command = " ".join(capture.command)
-    if any(word.rpartition("/")[2] == "nsys" for word in capture.command) or any(
-        "NSYS_PROFILING_SESSION_ID" in rank.environment for rank in ranks
-    ):
+    in_session = any("NSYS_PROFILING_SESSION_ID" in rank.environment for rank in ranks)
+    if in_session or any(word.rpartition("/")[2] == "nsys" for word in capture.command):
         yield event(Kind.PROFILER, command, detail=command)
     if capture.trigger is Trigger.CRASH and (code := capture.exit_code):
-        who = refs[0] if len(refs) == 1 == (capture.world_size or 1) else None
-        # Shells report signals 1 to 31 as 128 plus their number.
-        yield event(Kind.EXIT, f"the job exited with {code}", who, 128 - code if 128 < code < 160 else code, "job")
+        who = refs[0] if len(refs) == 1 == (capture.world_size or 1) else NOBODY
+        yield event(Kind.EXIT, f"the job exited with {code}", who, shell_code(code), "job")
 
 
 def _read_process(process: ProcessCapture, who: ProcessRef, source: str) -> Stacks:

@@ -15,10 +15,8 @@ _Seen = TypeVar("_Seen", LogEvent, Issued, Counters, Stacks)
 def resolve_ranks(evidence: Evidence) -> Evidence:
     known = _Identities(evidence)
 
-    def resolve(observations: Iterable[_Seen]) -> tuple[_Seen, ...]:
-        return tuple(
-            seen if seen.who.rank is not None else replace(seen, who=known.complete(seen)) for seen in observations
-        )
+    def resolve(group: Iterable[_Seen]) -> tuple[_Seen, ...]:
+        return tuple(replace(seen, who=known.complete(seen)) if seen.who.rank is None else seen for seen in group)
 
     return replace(
         evidence,
@@ -49,14 +47,9 @@ class _Identities:
             if who.pid is not None and who.rank is not None:
                 self.by_pid[who.pid].add(who)
         for event in events:  # a communicator's ranks are global if it spans the world
-            if (
-                event.kind is Kind.IDENTITY
-                and event.who.pid
-                and event.who.rank is None
-                and world
-                and event.number == world
-            ):
-                self.by_pid[event.who.pid].add(replace(event.who, rank=event.who.group_rank))
+            who, spans_world = event.who, event.kind is Kind.IDENTITY and world and event.number == world
+            if spans_world and who.pid and who.rank is None:
+                self.by_pid[who.pid].add(replace(who, rank=who.group_rank))
 
         self.offset = _offset(events, refs, world)
         self.tasks_are_ranks = _tasks_are_ranks(evidence, refs, world)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from supervise.diagnose.activity import WAITS_FOR_PEERS
 from supervise.diagnose.crashes import blame, error_of
 from supervise.diagnose.facts import Facts, comes_after
-from supervise.diagnose.finding import Finding
+from supervise.diagnose.finding import Finding, unknown
 from supervise.diagnose.first_error import SIGTERM
 from supervise.diagnose.wording import name, ranks, says, sentence, shorten
 from supervise.model.durations import format_duration
@@ -136,11 +136,9 @@ def _looks_hung(facts: Facts) -> bool:
     members = facts.members
     if any(not member.stacks.interrupted for member in members):
         return True
-    doings = {member.activity.doing for member in members}
     timed = any(stop.silence == 0 for stop in facts.events(Kind.STOPPED))
-    return not timed and bool(
-        doings & {*WAITS_FOR_PEERS, ActivityKind.LOCK_FILE, ActivityKind.LOCK, ActivityKind.LOADER}
-    )
+    waiting = {*WAITS_FOR_PEERS, ActivityKind.LOCK_FILE, ActivityKind.LOCK, ActivityKind.LOADER}
+    return not timed and any(member.activity.doing in waiting for member in members)
 
 
 def _after_stop(reason: str) -> str:
@@ -164,12 +162,10 @@ def silent_before_stop(facts: Facts) -> Iterator[Finding]:
     for stop in facts.events(Kind.STOPPED):
         if stop.silence:
             summary = f"The job had logged no step for {format_duration(stop.silence)} when it was stopped"
-            yield Finding(
-                Cause.UNKNOWN,
+            yield unknown(
                 f"{summary} ({stop.detail}): it had hung, and the text does not show where.",
                 [stop.cite],
                 [NEXT_TIME],
-                confidence="low",
                 missing=["the ranks' stacks during the silence"],
             )
 

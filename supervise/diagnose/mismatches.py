@@ -107,12 +107,9 @@ def different_collectives(facts: Facts) -> Iterator[Finding]:
 def different_collectives_of_unnamed_group(facts: Facts) -> Iterator[Finding]:
     """Older logs do not name the group. Ranks whose tags are their global ranks are taken to share one."""
     for wait in facts.waits:
-        if _one_group(wait) and len(sides := _issued_sides(wait.parts)) > 1:
+        one_group = all(p.who.rank is not None and p.who.group_rank in (None, p.who.rank) for p in wait.parts)
+        if one_group and len(sides := _issued_sides(wait.parts)) > 1:
             yield _mismatch(facts, sides, facts.world, "medium")
-
-
-def _one_group(wait: Wait) -> bool:
-    return all(part.who.rank is not None and part.who.group_rank in (None, part.who.rank) for part in wait.parts)
 
 
 def passed_by_ranks_that_left(facts: Facts) -> Iterator[Finding]:

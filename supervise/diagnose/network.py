@@ -7,7 +7,7 @@ from supervise.diagnose.activity import is_first_collective
 from supervise.diagnose.crashes import blame, error_of
 from supervise.diagnose.facts import Facts, Wait
 from supervise.diagnose.finding import Finding
-from supervise.diagnose.wording import name, name_collective, ranks, says, sentence, shorten
+from supervise.diagnose.wording import name, ranks, says, sentence, shorten
 from supervise.model.evidence import Kind, LogEvent, ProcessRef
 from supervise.model.verdict import Cause
 from supervise.stacks.table import ActivityKind
@@ -111,10 +111,10 @@ def nothing_ever_moved(facts: Facts) -> Iterator[Finding]:
     steps = [*_PEER_TO_PEER, *([] if facts.one_node else [_ACROSS_NODES])]
     wait = facts.waits[0] if len(facts.waits) == 1 else None
     if wait and _all_came(facts, wait) and _is_first(facts, wait):
-        came = says([part.who for part in wait.pending], f"waits in {name_collective(wait.first)}")
+        summary = f"{wait.describe()}, the first collective, and it completed nowhere: they agree, but no bytes move"
         yield Finding(
             Cause.TRANSPORT,
-            sentence(f"{came}, the first collective, and it completed nowhere: they agree, but no bytes move"),
+            sentence(summary),
             [part.cite for part in wait.pending[:2]] + [counters.cite for counters in facts.evidence.counters[:1]],
             [_INTERFACE] if _is_gloo(wait.first.group) else steps,
             confidence="high" if wait.size else "medium",

@@ -2,7 +2,7 @@
 
 import textwrap
 
-from supervise.diagnose.wording import format_numbers, shorten
+from supervise.diagnose.wording import label, shorten
 from supervise.model.verdict import Cause, StackGroup, Verdict
 from supervise.parse.masking import mask, printable
 
@@ -55,14 +55,10 @@ def _wrap(text: str, first: str, rest: str) -> list[str]:
     )
 
 
-def _label(noun: str, numbers: tuple[int, ...]) -> str:
-    return f"{noun}{'s' if len(numbers) > 1 else ''} {format_numbers(numbers)}" if numbers else ""
-
-
 def _culprits(verdict: Verdict) -> str:
     few = len(verdict.culprit_ranks) <= 2
-    parts = [_label("rank", verdict.culprit_ranks), shorten(", ".join(verdict.culprit_hosts), 60)]
-    parts += [_label("pid", verdict.culprit_pids), *verdict.culprit_gpus[:2]] if few else []
+    parts = [label("rank", verdict.culprit_ranks), shorten(", ".join(verdict.culprit_hosts), 60)]
+    parts += [label("pid", verdict.culprit_pids), *verdict.culprit_gpus[:2]] if few else []
     return ", ".join(filter(None, parts))
 
 
@@ -74,7 +70,7 @@ def _stack_rows(groups: tuple[StackGroup, ...], most: int) -> list[str]:
     rows = []
     for (_, where, doing), same in list(places.items())[:most]:
         ranks, pids = (tuple(n for group in same for n in getattr(group, field)) for field in ("ranks", "pids"))
-        rows.append((_label("rank", ranks) or _label("pid", pids) or "unnamed", where, shorten(doing, 60)))
+        rows.append((label("rank", ranks) or label("pid", pids) or "unnamed", where, shorten(doing, 60)))
     widths = [max((len(row[column]) for row in rows), default=0) for column in (0, 1)]
     lines = [f"{who:{widths[0]}}  {where:{widths[1]}}  {doing}".rstrip() for who, where, doing in rows]
     return lines + ([f"and {len(places) - most} more places"] if len(places) > most else [])

@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Iterator
 
 from supervise.diagnose.facts import Facts
-from supervise.diagnose.finding import Finding
+from supervise.diagnose.finding import Finding, unknown
 from supervise.diagnose.first_error import SIGABRT
 from supervise.diagnose.machines import NEXT_TIME
-from supervise.diagnose.wording import name, name_collective, says, sentence, shorten
+from supervise.diagnose.wording import name, says, sentence, shorten
 from supervise.model.capture import Trigger
 from supervise.model.evidence import Kind, LogEvent
 from supervise.model.gpus import GpuActivity
@@ -35,20 +35,17 @@ def still_communicating(facts: Facts) -> Iterator[Finding]:
     if not all(member.communicates for member in members):
         return
     if facts.evidence.trigger is not Trigger.HANG:
-        yield Finding(
-            Cause.NONE, "Every rank completes collectives, and none is kept waiting.", [], confidence="medium"
-        )
+        summary = "Every rank completes collectives, and none is kept waiting."
+        yield Finding(Cause.NONE, summary, [], confidence="medium")
         return
     where = Counter(member.activity.where for member in members).most_common(1)[0][0]
-    yield Finding(
-        Cause.UNKNOWN,
+    yield unknown(
         sentence("Every rank still completes collectives, but the job makes no step" + f", at {where}" * bool(where)),
         members[0].cite(),
         [
             "Look for a loop in which the ranks keep asking each other about something that never comes.",
             "If this phase is only long, have it give the progress signal too, or raise --timeout.",
         ],
-        confidence="low",
         where=where,
     )
 
@@ -56,21 +53,15 @@ def still_communicating(facts: Facts) -> Iterator[Finding]:
 def waiting_for_unknown_reasons(facts: Facts) -> Iterator[Finding]:
     if not facts.waits and not facts.timeouts:
         return
-    told = [says([p.who for p in w.pending], f"waits in {name_collective(w.first)}") for w in facts.waits[:2]]
+    told = [wait.describe() for wait in facts.waits[:2]]
     summary = sentence("; ".join(told) or says([event.who for event in facts.timeouts], "timed out waiting for a peer"))
     complete = bool(facts.waits) and all(wait.size == len(wait.parts) for wait in facts.waits)
     steps = ["Give diagnose the whole log of every node: the rank that is not in it matters most.", NEXT_TIME]
     if complete:
         steps = ["Look for Xid lines in each machine's dmesg, and rerun with NCCL_DEBUG=WARN to see network errors."]
-    yield Finding(
-        Cause.UNKNOWN,
-        f"{summary} "
-        + ("All came, so a GPU or a link stalled; nothing shows which." if complete else "Nothing shows for whom."),
-        [wait.first.cite for wait in facts.waits[:3]] or [facts.timeouts[0].cite],
-        steps,
-        confidence="low",
-        missing=[] if complete else ["what the other ranks were doing"],
-    )
+    outcome = "All came, so a GPU or a link stalled; nothing shows which." if complete else "Nothing shows for whom."
+    cites = [wait.first.cite for wait in facts.waits[:3]] or [facts.timeouts[0].cite]
+    yield unknown(f"{summary} {outcome}", cites, steps, missing=[] if complete else ["what the other ranks were doing"])
 
 
 def only_symptoms(facts: Facts) -> Iterator[Finding]:
@@ -78,18 +69,15 @@ def only_symptoms(facts: Facts) -> Iterator[Finding]:
     events = facts.events(Kind.PEER_LOST, Kind.NCCL_ERROR, Kind.NAMES_ABSENT, Kind.DUMP_SIGNAL)
     if events := events or ([] if facts.events(Kind.FINISHED) else facts.events(Kind.STORE_GONE)):
         lost = events[0].kind in (Kind.PEER_LOST, Kind.STORE_GONE)
-        summary = says(
-            [c.who for c in events], "reports only " + ("that a peer went away" if lost else "an NCCL failure")
-        )
+        symptom = "that a peer went away" if lost else "an NCCL failure"
+        summary = says([event.who for event in events], f"reports only {symptom}")
         refs = {event.who.rank for event in events}
         quiet = [c for c in facts.failed_exits if c.who.rank not in refs and None not in refs]
         hint = f" The launcher saw {name([quiet[0].who])} exit: read its log first." if quiet else ""
-        yield Finding(
-            Cause.UNKNOWN,
+        yield unknown(
             sentence(f"{summary}; the first error is not in the evidence") + hint,
             [event.cite for event in events[:3] + quiet[:1]],
             ["Give diagnose the logs of every node, and their dmesg." if lost else "Rerun with NCCL_DEBUG=INFO."],
-            confidence="low",
             first_error=_exit(quiet[0]) if quiet else shorten(events[0].detail or events[0].cite.text, 300),
             missing=["the log of the process that failed first"],
         )
@@ -106,10 +94,10 @@ def bare_exit(facts: Facts) -> Iterator[Finding]:
         code = exits[0].number
         step = "Look further up in the log, for a timeout." if code == -SIGABRT else "Read that process's own output."
         summary = sentence(f"{_exit(exits[0])}, and no error of its own is in the evidence")
-        yield Finding(Cause.UNKNOWN, summary, [exits[0].cite], [step], confidence="low")
+        yield unknown(summary, [exits[0].cite], [step])
     if closed := facts.events(Kind.CLOSED, Kind.GIL_HELD):
         summary = "The job was being ended, and what led to that is not in the evidence."
-        yield Finding(Cause.UNKNOWN, summary, [closed[0].cite], ["Give diagnose the whole log."], confidence="low")
+        yield unknown(summary, [closed[0].cite], ["Give diagnose the whole log."])
 
 
 def standing_still(facts: Facts) -> Iterator[Finding]:
@@ -123,19 +111,10 @@ def standing_still(facts: Facts) -> Iterator[Finding]:
         alone = facts.evidence.trigger is not None and len(facts.members) == 1 == (facts.world or 1) and not waits
         if len(members) > 1:
             summary += "; none is seen to keep the others waiting" if waits else "; none waits for another"
-        yield Finding(
-            Cause.UNKNOWN,
-            sentence(summary),
-            members[0].cite(),
-            [
-                "Dump every rank on every node: the one that they wait for may not be here."
-                if waits
-                else f"See whether {where or 'that code'} waits on something outside the job, or is only slow."
-            ],
-            who if alone else (),
-            confidence="low",
-            where=where,
-        )
+        step = f"See whether {where or 'that code'} waits on something outside the job, or is only slow."
+        if waits:
+            step = "Dump every rank on every node: the one that they wait for may not be here."
+        yield unknown(sentence(summary), members[0].cite(), [step], who if alone else (), where=where)
 
 
 def nothing_found(facts: Facts) -> Iterator[Finding]:
@@ -144,9 +123,9 @@ def nothing_found(facts: Facts) -> Iterator[Finding]:
         what = "The job failed" if evidence.trigger is Trigger.CRASH else "The job makes no progress"
         steps = ["Run `supervise doctor` to see what keeps evidence from being taken."]
         summary = f"{what}, and the evidence does not tell why."
-        yield Finding(Cause.UNKNOWN, summary, evidence.last_lines[:3], steps, confidence="low")
+        yield unknown(summary, evidence.last_lines[:3], steps)
     if not evidence.last_lines or facts.members or evidence.missing:
         steps = ["Give diagnose a job's log, stack dumps, Flight Recorder files or a run directory."]
-        yield Finding(Cause.UNKNOWN, "There is nothing to go on in this input.", [], steps, confidence="low")
+        yield unknown("There is nothing to go on in this input.", [], steps)
     steps = [f"If the job is hung, its log will not show it. {NEXT_TIME}"]
     yield Finding(Cause.NONE, "Nothing in this text shows a failure.", [], steps, confidence="medium")

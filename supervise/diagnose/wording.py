@@ -23,15 +23,10 @@ def format_numbers(numbers: Iterable[int]) -> str:
 
 def name(refs: Collection[ProcessRef]) -> str:
     """By rank where that is known, else by whatever is."""
-    for noun, numbers in (
-        ("rank", {who.rank for who in refs}),
-        ("local rank", {who.local_rank for who in refs}),
-        ("pid", {who.pid for who in refs}),
-        ("task", {who.task for who in refs}),
-    ):
-        known = {number for number in numbers if number is not None}
-        if known and known == numbers:
-            return f"{noun}{'s' if len(known) > 1 else ''} {format_numbers(known)}"
+    for field in ("rank", "local_rank", "pid", "task"):
+        numbers = {getattr(who, field) for who in refs}
+        if numbers and None not in numbers:
+            return label(field.replace("_", " "), numbers)
     return f"{len(refs)} processes" if len(refs) > 1 else "a process"
 
 
@@ -61,3 +56,8 @@ def name_collective(issued: Issued) -> str:
 
 def shorten(text: str, limit: int = 200) -> str:
     return text if len(text) <= limit else text[: limit - 3].rstrip() + "..."
+
+
+def label(noun: str, numbers: Collection[int]) -> str:
+    """ranks 0-3; empty for none."""
+    return f"{noun}{'s' if len(set(numbers)) > 1 else ''} {format_numbers(numbers)}" if numbers else ""
