@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from supervise.model.evidence import Issued, Kind, Observation, ProcessRef
-from supervise.parse.lines import NUMBER, Line, Message, means, numbers
+from supervise.parse.lines import NUMBER, Line, Message, means, number_of, numbers
 from supervise.parse.operations import EQUAL_SIZES, operation_name
 
 _WARNING = re.compile(r"\[[WI](?:\d{3,4})? |WARNING|\bINFO\b|[Rr]etrying|will retry")
@@ -71,10 +71,6 @@ def _unused_parameters(found: re.Match[str], line: Line) -> Iterator[Observation
     yield line.event(Kind.EXCEPTION, replace(line.who, group_rank=int(found[1])), detail=detail)
 
 
-def _world(found: re.Match[str], line: Line) -> Iterator[Observation]:
-    yield line.event(Kind.WORLD_SIZE, number=int(found[1]))
-
-
 MESSAGES = (
     _store("server socket has failed"),
     _store("EADDRINUSE"),
@@ -89,7 +85,7 @@ MESSAGES = (
     _store("rendezvous: environment variable", r"Error initializing torch.distributed using"),
     Message("Socket Timeout", "Socket Timeout", _store_wait),
     Message("wait timeout after", "wait timeout after", _store_wait),
-    Message("clients joined", rf"/{NUMBER} clients joined", _world),
+    Message("clients joined", rf"/{NUMBER} clients joined", number_of(Kind.WORLD_SIZE)),
     means(Kind.TIMEOUT, "Timed out waiting ", r"Timed out waiting \d+ms for (?:send|recv)"),
     means(Kind.PEER_LOST, "Application timeout caused pair closure"),
     Message("Connection closed by", "Connection closed by (?:remote )?peer", _peer_lost),

@@ -53,7 +53,7 @@ class Message:
 
 
 def means(kind: Kind, keyword: str, pattern: str = "") -> Message:
-    """A message that is a event of one kind. Its detail is the text from the match on."""
+    """A message that is an event of one kind. Its detail is the text from the match on."""
 
     def build(found: re.Match[str], line: Line) -> Iterable[Observation]:
         yield line.event(kind, detail=line.whole[found.start() : found.start() + 2000].strip())
@@ -65,3 +65,8 @@ def numbers(ranges: str, most: int = 4096) -> list[int]:
     """The members of "2,4-5,7"."""
     spans = re.findall(rf"{NUMBER}(?:-{NUMBER})?", ranges)
     return list(islice((n for low, high in spans for n in range(int(low), int(high or low) + 1)), most))
+
+
+def number_of(kind: Kind) -> Build:
+    """For a pattern whose first group is the event's number."""
+    return lambda found, line: [line.event(kind, number=int(found[1]))]

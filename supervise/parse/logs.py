@@ -157,11 +157,8 @@ class _Reader:
         self._pyspy.finish()
         self._gdb.finish()
         last = self.last
-        if (
-            last
-            and re.search(r"Watchdog c|WorkNCCL\(", last.text)
-            and not re.search("timing out|blocking w", last.text)
-        ):
+        in_timeout = last and re.search(r"Watchdog c|WorkNCCL\(", last.text)
+        if last and in_timeout and not re.search("timing out|blocking w", last.text):
             self.timeline.add(last.event(Kind.CLIPPED))
         for stacks in self._faulthandler.finish(self.timeline.steps):
             self.timeline.add(stacks)

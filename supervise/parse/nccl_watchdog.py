@@ -69,11 +69,11 @@ def _counters(found: re.Match[str], line: Line) -> Iterator[Observation]:
     yield Counters(who, line.cite(), group, enqueued, completed if completed <= enqueued else 0, failed_at, exact)
 
 
-def _event(kind: Kind, keyword: str, pattern: str = "") -> Message:
+def _event(kind: Kind, keyword: str) -> Message:
     def build(found: re.Match[str], line: Line) -> Iterator[Observation]:
         yield line.event(kind, tagged(line), detail=line.whole[found.start() :].partition(". ")[0])
 
-    return Message(keyword, pattern or re.escape(keyword), build)
+    return Message(keyword, re.escape(keyword), build)
 
 
 def _desync(found: re.Match[str], line: Line) -> Iterator[Observation]:

@@ -96,11 +96,8 @@ class PySpyText:
     def _begin_process(self, line: Line, pid: int | None, local_rank: int | None) -> ProcessDump:
         before, self._in_native = self._process, False
         pid, self._asked = pid or self._asked, None
-        if (
-            before
-            and not (before.unreadable or before.gone or before.worker)
-            and not any(thread.frames for thread in before.threads)
-        ):
+        readable = before and not (before.unreadable or before.gone or before.worker)
+        if before and readable and not any(thread.frames for thread in before.threads):
             self._sharing.append(before)
         else:
             self.finish()

@@ -6,9 +6,8 @@ import msgspec
 
 from supervise.model.collectives import Collective, FlightRecord
 from supervise.model.stacks import Frame
+from supervise.parse.operations import POINT_TO_POINT
 from supervise.parse.pickles import outline
-
-_POINT_TO_POINT = ("send", "recv")
 
 
 class _Frame(msgspec.Struct):
@@ -78,7 +77,7 @@ def _collective(entry: _Entry) -> Collective:
         input_sizes=entry.input_sizes,
         output_sizes=entry.output_sizes,
         dtypes=entry.input_dtypes,
-        point_to_point=entry.is_p2p or operation.startswith(_POINT_TO_POINT),
+        point_to_point=entry.is_p2p or operation.startswith(POINT_TO_POINT),
         timeout_seconds=entry.timeout_ms / 1000 if entry.timeout_ms and entry.timeout_ms < 1 << 63 else None,
         frames=tuple(Frame(frame.name, frame.filename, frame.line) for frame in entry.frames),
     )

@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Any
 
-from supervise.model.evidence import ProcessRef
 from supervise.parse.decoding import decode
 from supervise.parse.prefixes import NOBODY, Prefix, read_prefix
 
@@ -52,15 +51,11 @@ _PLAIN_START = re.compile(
 
 def repaired_lines(first: int, data: bytes) -> Iterable[Numbered]:
     text = decode(data).replace("\r\n", "\n")
+    if not (width := _wrap_width(text)) and (plain := _clean(text)) != text:
+        text, width = plain, _wrap_width(plain)
     lines: Iterable[Numbered] = enumerate(text.split("\n"), first)
-    if width := _wrap_width(text):
-        lines = _unwrap(list(lines), width)
-    elif (plain := _clean(text)) != text:
-        text, lines = plain, enumerate(plain.split("\n"), first)
-        if width := _wrap_width(text):
-            lines = _unwrap(list(lines), width)
     if width:
-        lines = [(number, _clean(line)) for number, line in lines]
+        lines = [(number, _clean(line)) for number, line in _unwrap(list(lines), width)]
     if "\r" in text or "\\" in text or '{"' in text:
         return ((number, part) for number, line in lines for part in _unfold(line))
     return lines
@@ -221,16 +216,12 @@ def pieces(line: str) -> Iterator[tuple[str, Prefix]]:
             end = len(line) if limit >= len(line) else line.rfind(" ", limit - 200, limit) + 1 or limit
         who = prefix.who if prefix.who != NOBODY else inherited
         yield line[start:end], Prefix(prefix.end - start, who, prefix.from_excepthook)
-        start, inherited = end, _inherits(who, found)
+        start, inherited = end, who if not found or found["shared"] else NOBODY
 
 
 @lru_cache(4096)
 def _is_one_message(shape: bytes) -> bool:
     return not _START.search(shape.decode(), 1)
-
-
-def _inherits(who: ProcessRef, found: re.Match[str] | None) -> ProcessRef:
-    return who if not found or found["shared"] else NOBODY
 
 
 def _with_prefix(line: str, earliest: int, start: int) -> int:

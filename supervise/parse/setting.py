@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Iterator
+from functools import partial
 
 from supervise.model.evidence import Kind, Observation, ProcessRef
 from supervise.model.gpus import GpuActivity, GpuReading
-from supervise.parse.lines import NUMBER, Build, Line, Message
+from supervise.parse.lines import NUMBER, Line, Message, number_of
 from supervise.probe.launchers import CONFIGURED_FAMILIES, LAUNCHERS
 
 _LAUNCHERS = "|".join(f"{name} " for name, kind in LAUNCHERS.items() if kind in CONFIGURED_FAMILIES) + "|tune run"
@@ -54,10 +55,6 @@ def _srun(_: re.Match[str], line: Line) -> Iterator[Observation]:
             yield line.event(Kind.WORLD_SIZE, number=int(tasks[1]))
 
 
-def _number(kind: Kind) -> Build:
-    return lambda found, line: [line.event(kind, number=int(found[1]))]
-
-
 def _profiler(found: re.Match[str], line: Line) -> Iterator[Observation]:
     yield line.event(Kind.PROFILER, detail=line.whole[found.start() :])
 
@@ -83,8 +80,7 @@ def _gpu_row(found: re.Match[str], line: Line) -> Iterator[Observation]:
     yield GpuReading("", int(found[1]), activity, been_busy=True, utilisation=used)
 
 
-def _routine(keyword: str, pattern: str, build: Build, repeats: bool = False) -> Message:
-    return Message(keyword, pattern, build, repeats, routine=True)
+_routine = partial(Message, routine=True)
 
 
 _WORLD = rf"(?i)(?:dist_)?world[ _]?size['\"]?(?: is|:| ?=)? ?{NUMBER}\b"
@@ -92,15 +88,15 @@ MESSAGES = (
     *(_routine(keyword, _WORLD, _world) for keyword in ("orld", "ORLD")),
     _routine("ank", rf"(?i)\brank:? ?{NUMBER} ?(?:/|of|out of) ?{NUMBER}\b", _rank_of),
     _routine("pid", rf"(?i)\brank[ =]{NUMBER}(?:/\d{{1,7}})?[,:]? \(?pid[ =:]{{1,2}}{NUMBER}", _rank_and_pid, True),
-    _routine("MEMBER", rf"MEMBER: \d+/{NUMBER}", _number(Kind.WORLD_SIZE)),  # Lightning
-    _routine("Starting with", rf"Starting with {NUMBER} processes", _number(Kind.WORLD_SIZE)),
-    _routine("store-based barrier", rf"barrier_key:1 with {NUMBER} nodes", _number(Kind.WORLD_SIZE)),
-    _routine(" ranks", rf"\b(?:on|with|across) {NUMBER} ranks", _number(Kind.WORLD_SIZE)),
-    _routine("horovodrun", rf"horovodrun .{{0,200}}?-np {NUMBER}", _number(Kind.WORLD_SIZE)),
-    _routine("num_processes", rf"num_processes[:= ] ?{NUMBER}", _number(Kind.WORLD_SIZE)),
-    _routine("num_machines", rf"num_machines[:= ] ?{NUMBER}", _number(Kind.NODES)),
-    _routine("nnodes=", rf"(?<!-)nnodes={NUMBER},", _number(Kind.NODES)),
-    _routine("mpi", rf"\bmpi(?:run|exec) .{{0,200}}?-np? {NUMBER}", _number(Kind.WORLD_SIZE)),
+    _routine("MEMBER", rf"MEMBER: \d+/{NUMBER}", number_of(Kind.WORLD_SIZE)),  # Lightning
+    _routine("Starting with", rf"Starting with {NUMBER} processes", number_of(Kind.WORLD_SIZE)),
+    _routine("store-based barrier", rf"barrier_key:1 with {NUMBER} nodes", number_of(Kind.WORLD_SIZE)),
+    _routine(" ranks", rf"\b(?:on|with|across) {NUMBER} ranks", number_of(Kind.WORLD_SIZE)),
+    _routine("horovodrun", rf"horovodrun .{{0,200}}?-np {NUMBER}", number_of(Kind.WORLD_SIZE)),
+    _routine("num_processes", rf"num_processes[:= ] ?{NUMBER}", number_of(Kind.WORLD_SIZE)),
+    _routine("num_machines", rf"num_machines[:= ] ?{NUMBER}", number_of(Kind.NODES)),
+    _routine("nnodes=", rf"(?<!-)nnodes={NUMBER},", number_of(Kind.NODES)),
+    _routine("mpi", rf"\bmpi(?:run|exec) .{{0,200}}?-np? {NUMBER}", number_of(Kind.WORLD_SIZE)),
     _routine(" --", rf"(?:{_LAUNCHERS}).{{0,300}}--", _launch),
     _routine("srun ", r"srun .{0,400}python", _srun),
     _routine("nsys", r"\bnsys (?:profile|launch)\b|\.nsys-rep\b|/nsys-report-", _profiler),

@@ -40,9 +40,8 @@ def _tasks(found: re.Match[str], line: Line) -> Iterator[Observation]:
 
 
 def _oom(found: re.Match[str], line: Line) -> Iterator[Observation]:
-    yield line.event(
-        Kind.HOST_OOM, ProcessRef(), detail=line.whole[found.start() :]
-    )  # its label is the node's first task
+    # The line's label is only the node's first task.
+    yield line.event(Kind.HOST_OOM, ProcessRef(), detail=line.whole[found.start() :])
 
 
 MESSAGES = (

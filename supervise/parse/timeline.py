@@ -35,7 +35,7 @@ class Timeline:
         self._last_word: int | None = None  # when the job last printed anything
         self._recent_counts: deque[tuple[str, ...]] = deque(maxlen=8)
         self._step_times: deque[int] = deque(maxlen=20)
-        self._kept: dict[object, tuple[list[tuple[int, Observation]], deque[tuple[int, Observation]]]] = _shelves()
+        self._kept = _by_kind()
         self._earlier_attempt: list[Observation] = []
         self._ended: tuple[int | None, int] | None = None  # the time and the steps when the attempt ended
         self._later_steps = 0
@@ -57,7 +57,7 @@ class Timeline:
             if self._ended and self._ended[0] is not None and 5 < (time - self._ended[0]) % DAY < DAY // 2:
                 self._later_steps += 1
             if self._later_steps == 3:  # the job was started again into the same log
-                self._earlier_attempt, self._kept = self._settle(), _shelves()
+                self._earlier_attempt, self._kept = self._settle(), _by_kind()
                 self._ended, self._later_steps = None, 0
 
     def skip(self, lines: int) -> None:
@@ -121,7 +121,7 @@ class Timeline:
         return settled
 
 
-def _shelves() -> dict[object, tuple[list[tuple[int, Observation]], deque[tuple[int, Observation]]]]:
+def _by_kind() -> dict[object, tuple[list[tuple[int, Observation]], deque[tuple[int, Observation]]]]:
     return defaultdict(lambda: ([], deque(maxlen=MAX_OF_A_KIND // 2)))
 
 

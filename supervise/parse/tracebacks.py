@@ -16,13 +16,14 @@ _FRAME = re.compile(rf'File "([^"]{{1,500}})", line {NUMBER}(?:, in ?([\w.<>]{{0
 _BOXED_FRAME = re.compile(rf"│ (\S{{1,500}}\.py):{NUMBER} in ([\w.<>]{{1,200}})")
 _ERROR = r"(?:[A-Za-z_]\w{0,40}\.){0,8}(?:[A-Z]\w{0,60})?(?:Error|Exception|Interrupt)"
 _ERROR_AT_START = re.compile(rf"{_ERROR}(?=: |:?$)")
-_MAX_LINES_TO_ERROR = re.compile(rf"(?<![\w.])(?<!except )(?<!raise ){_ERROR}(?=: |:?$)|KeyboardInterrupt\b")
+_ERROR_ANYWHERE = re.compile(rf"(?<![\w.])(?<!except )(?<!raise ){_ERROR}(?=: |:?$)|KeyboardInterrupt\b")
 _OTHER_EXCEPTION = re.compile(
     r"(?:(?:[A-Za-z_]\w{0,40}\.){1,8}_?[A-Z][a-z]|[A-Z][a-z]{1,30}[A-Z][a-z])\w{0,60}(?=: \S|$)"
     r"|(?:socket\.\w{1,20}|[\w.]{1,40}\.error)(?=: )"
 )
 # These only pass on another process's failure.
 _RELAYS = re.compile(r"ChildFailedError|ProcessRaisedException|ProcessExitedException|SignalException|SystemExit")
+_LINK = re.compile("During handling of|was the direct cause|Original Traceback|^Original$")
 _WRAPPERS = re.compile(r"Caught \w+ in (?:DataLoader worker|replica|pin memory)|CheckpointException|RayTaskError")
 _LAUNCHER_FILE = re.compile(r"distributed/(?:launch|run)\.py|commands/launch\.py|launcher/(?:runner|launch)\.py")
 _CLIENT = re.compile(r"/(?:socket|ssl|http/client)\.py$|urllib|requests/|httpx/|boto")  # of a service outside the job
@@ -63,17 +64,13 @@ class Tracebacks:
             self._stream(line).link = "ignored"
         elif text.startswith("Exception in thread"):
             self._stream(line).link = "thread"
-        elif stream and (
-            link := re.search("During handling of|was the direct cause|Original Traceback|^Original$", text)
-        ):
+        elif stream and (link := _LINK.search(text)):
             stream.link = link[0]
         if "Traceback (most recent call last)" in text:
             self._begin(self._stream(line), line)
             return None
-        frame = (_FRAME.search(text) if 'File "' in text else None) or (
-            _BOXED_FRAME.match(text) if "│" in text else None
-        )
-        if frame:
+        frame = _FRAME.search(text) if 'File "' in text else None
+        if frame := frame or _BOXED_FRAME.match(text):
             stream = self._stream(line)
             self._add_frame(stream, frame, line)
             text = text[frame.end() :]
@@ -81,9 +78,7 @@ class Tracebacks:
             stream.lines_since_frame += 1
             stream.open = stream.lines_since_frame < 40
         within = stream is not None and stream.open
-        found = _ERROR_AT_START.match(text) or (
-            _MAX_LINES_TO_ERROR.search(text) if within and "│" not in text else None
-        )
+        found = _ERROR_AT_START.match(text) or (_ERROR_ANYWHERE.search(text) if within and "│" not in text else None)
         if not found and stream and within and stream.frames and 1 < stream.lines_since_frame < 6:
             found = _OTHER_EXCEPTION.match(text)
         return self._end(self._stream(line), line, text[found.start() :].strip(), events) if found else None
