@@ -5,10 +5,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from supervise.diagnose.wording import shorten
+from supervise.diagnose.wording import label, shorten
 from supervise.model.verdict import Citation, StackGroup, Verdict
 from supervise.parse.masking import mask
-from supervise.report.wording import name_ranks
 
 MAX_GROUPS = 24
 MAX_RANKS = 65_536
@@ -86,9 +85,8 @@ def rank_grid(verdict: Verdict, hosts: Mapping[int, str], world_size: int) -> tu
     place = {rank: index for index, group in reversed(list(enumerate(groups))) for rank in group.ranks}
     stacked = {rank for group in verdict.stack_groups for rank in group.ranks}
     culprits = set(verdict.culprit_ranks)
-    known = {
-        rank for rank in (*stacked, *culprits, *hosts, *range(min(world_size, MAX_RANKS))) if 0 <= rank < MAX_RANKS
-    }
+    named = {rank for rank in (*stacked, *culprits, *hosts) if 0 <= rank < MAX_RANKS}
+    known = named | set(range(min(world_size, MAX_RANKS)))
     for ranks, style, doing in (
         (culprits - stacked, "odd", "no stack was taken"),
         (stacked - place.keys(), "rest", "in other places"),
@@ -96,7 +94,7 @@ def rank_grid(verdict: Verdict, hosts: Mapping[int, str], world_size: int) -> tu
     ):
         if ranks:
             place.update(dict.fromkeys(ranks, len(bands)))
-            bands.append(Band(style, name_ranks(ranks), len(ranks), doing, "", style == "odd"))
+            bands.append(Band(style, label("rank", ranks), len(ranks), doing, "", style == "odd"))
     styles = {rank: "odd" if rank in culprits else bands[place[rank]].style for rank in known}
     return bands, [Cell(rank, place[rank], styles[rank], hosts.get(rank, "")) for rank in sorted(known)]
 
@@ -118,9 +116,8 @@ def excerpts(citations: Sequence[Citation], text_of: Callable[[str], str]) -> It
         near = {line + offset for line in cited for offset in range(-CONTEXT, CONTEXT + 1)}
         numbers = sorted({number for number in near if 0 < number <= len(lines)} | cited.keys())
         whole = ((number, lines[number - 1] if 0 < number <= len(lines) else cited[number]) for number in numbers)
-        yield CitedLines(
-            source, [NumberedLine(number, _fit(line, cited.get(number)), number in cited) for number, line in whole]
-        )
+        shown = [NumberedLine(number, _fit(line, cited.get(number)), number in cited) for number, line in whole]
+        yield CitedLines(source, shown)
 
 
 def last_words(source: str, text: str) -> Iterator[CitedLines]:
@@ -170,6 +167,6 @@ def _size(group: StackGroup) -> int:
 
 def _who(groups: Sequence[StackGroup]) -> str:
     if ranks := [rank for group in groups for rank in group.ranks]:
-        return name_ranks(ranks)
+        return label("rank", ranks)
     pids = [str(pid) for group in groups for pid in group.pids]
     return shorten(f"pid{'s' * (len(pids) > 1)} {', '.join(pids)}", 60) if pids else "unnamed"

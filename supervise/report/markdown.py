@@ -4,11 +4,11 @@ import re
 import shlex
 from collections.abc import Iterator
 
-from supervise.diagnose.wording import shorten
+from supervise.diagnose.wording import label, shorten
 from supervise.model.run import job_name
 from supervise.parse.masking import printable, without_mentions
 from supervise.report.summary import IncidentSummary, RunSummary
-from supervise.report.wording import clock, cost_figures, name_culprits, name_ranks, tell_recurrence
+from supervise.report.wording import clock, cost_figures, name_culprits, tell_recurrence
 
 _MAX_GROUPS = 12
 
@@ -22,7 +22,7 @@ def _blocks(summary: RunSummary) -> Iterator[str]:
     yield f"**{_text(summary.outcome)}**"
     facts = [f"Command: {_code(shlex.join(summary.command))}"] if summary.command else []
     facts.append(f"Run: {_code(summary.run_dir)}" + (f" on {_text(summary.host)}" if summary.host else ""))
-    facts.append("Time: " + ", ".join(f"{figure} {label}" for figure, label in cost_figures(summary.costs)))
+    facts.append("Time: " + ", ".join(f"{figure} {words}" for figure, words in cost_figures(summary.costs)))
     facts += [f"Pattern: {_text(tell_recurrence(found, len(summary.incidents)))}" for found in summary.recurrences]
     yield _bullets([*facts, *(f"Missing: {_text(gap)}" for gap in summary.gaps)])
     for case in reversed(summary.cases):
@@ -45,9 +45,9 @@ def _case(case: IncidentSummary) -> Iterator[str]:
         *(("Profile", _code(path)) for path in verdict.profiles),
         *(("Not captured", _text(missing)) for missing in verdict.missing),
     )
-    yield _bullets([f"{label}: {text}" for label, text in facts if text])
+    yield _bullets([f"{head}: {text}" for head, text in facts if text])
     if groups := [group for group in verdict.stack_groups if group.ranks][:_MAX_GROUPS]:
-        rows = [(name_ranks(group.ranks), _text(group.doing), _text(group.where or "")) for group in groups]
+        rows = [(label("rank", group.ranks), _text(group.doing), _text(group.where or "")) for group in groups]
         yield _table(("Ranks", "Doing", "Where"), rows)
     if verdict.evidence:
         cited = "\n".join(_line(f"{one.source}:{one.line}: {one.text}") for one in verdict.evidence)

@@ -16,19 +16,8 @@ from supervise.diagnose.wording import shorten
 from supervise.model.run import job_name
 from supervise.model.verdict import Verdict
 from supervise.parse.masking import mask_record, printable
-from supervise.report import wording
+from supervise.report import figures, wording
 from supervise.report.export import exported
-from supervise.report.figures import (
-    Band,
-    Branch,
-    Cell,
-    CitedLines,
-    excerpts,
-    last_words,
-    rank_grid,
-    shown_groups,
-    stack_tree,
-)
 from supervise.report.plots import plots_of
 from supervise.report.summary import IncidentSummary, RunSummary, read_series
 from supervise.rundir import layout
@@ -45,11 +34,11 @@ class VerdictView(NamedTuple):
 
     verdict: Verdict
     case: IncidentSummary | None = None
-    bands: list[Band] = []
-    cells: list[Cell] = []
-    tree: list[Branch] = []
+    bands: list[figures.Band] = []
+    cells: list[figures.Cell] = []
+    tree: list[figures.Branch] = []
     groups_left_out: int = 0
-    excerpts: list[CitedLines] = []
+    excerpts: list[figures.CitedLines] = []
 
 
 # Only as much of captures.json as the grid needs: the rest is large, and is skipped unparsed.
@@ -74,29 +63,29 @@ class _Captures(msgspec.Struct):
 def write_verdict_page(target: Path, verdict: Verdict, texts: Mapping[str, str]) -> None:
     """`texts` holds, by source, what the verdict's citations count their lines in."""
     verdict = mask_record(verdict)
-    exhibit = _exhibit(verdict, None, [], lambda source: texts.get(source, ""))
-    _write(target, title=verdict.cause.value, summary=None, latest=exhibit, earlier=[], plots=[])
+    view = _view(verdict, None, [], lambda source: texts.get(source, ""))
+    _write(target, title=verdict.cause.value, summary=None, latest=view, earlier=[], plots=[])
 
 
 def write_run_page(target: Path, summary: RunSummary) -> None:
     root = summary.root
     cases = summary.cases[::-1][:MAX_CASES]
-    exhibits = [_stored_exhibit(root / case.folder, case) for case in cases[:MAX_IN_FULL]]
-    exhibits += [VerdictView(case.verdict, case) for case in cases[MAX_IN_FULL:]]
+    views = [_stored_view(root / case.folder, case) for case in cases[:MAX_IN_FULL]]
+    views += [VerdictView(case.verdict, case) for case in cases[MAX_IN_FULL:]]
     _write(
         target,
         title=job_name(summary.command),
         summary=summary,
         command=shlex.join(summary.command),
-        latest=exhibits[0] if exhibits else None,
-        earlier=exhibits[1:],
+        latest=views[0] if views else None,
+        earlier=views[1:],
         shown={case.folder for case in cases},
         plots=list(plots_of(summary, read_series(root))),
         entries=summary.timeline[-MAX_ENTRIES:],
     )
 
 
-def _stored_exhibit(folder: Path, case: IncidentSummary) -> VerdictView:
+def _stored_view(folder: Path, case: IncidentSummary) -> VerdictView:
     def text_of(source: str) -> str:
         if source.endswith(".json"):  # a citation of the records spells them out itself
             return ""
@@ -110,20 +99,20 @@ def _stored_exhibit(folder: Path, case: IncidentSummary) -> VerdictView:
         nodes = msgspec.json.decode(read_bytes(folder / layout.CAPTURES), type=_Captures).captures
     except UNREADABLE:
         nodes = []
-    return _exhibit(case.verdict, case, nodes, text_of)
+    return _view(case.verdict, case, nodes, text_of)
 
 
-def _exhibit(
+def _view(
     verdict: Verdict, case: IncidentSummary | None, nodes: list[_Node], text_of: Callable[[str], str]
 ) -> VerdictView:
     hosts = {one.process.rank: node.host for node in nodes for one in node.processes if one.process.rank is not None}
-    bands, cells = rank_grid(verdict, hosts, max((node.world_size or 0 for node in nodes), default=0))
-    left_out = len(verdict.stack_groups) - len(shown_groups(verdict))
-    cited = list(excerpts(verdict.evidence, text_of))
+    bands, cells = figures.rank_grid(verdict, hosts, max((node.world_size or 0 for node in nodes), default=0))
+    left_out = len(verdict.stack_groups) - len(figures.shown_groups(verdict))
+    cited = list(figures.excerpts(verdict.evidence, text_of))
     for source in (f"logs/rank-{rank}.log" for rank in verdict.culprit_ranks[:2]):
         if all(excerpt.source != source for excerpt in cited):
-            cited += last_words(source, text_of(source))
-    return VerdictView(verdict, case, bands, cells, stack_tree(verdict), left_out, cited)
+            cited += figures.last_words(source, text_of(source))
+    return VerdictView(verdict, case, bands, cells, figures.stack_tree(verdict), left_out, cited)
 
 
 def _write(target: Path, **values: Any) -> None:
@@ -135,10 +124,8 @@ def _write(target: Path, **values: Any) -> None:
         undefined=jinja2.StrictUndefined,
         finalize=_as_text,
     )
-    style, script = (
-        (resources.files("supervise.report") / "templates" / name).read_text("utf-8")
-        for name in ("page.css", "page.js")
-    )
+    templates = resources.files("supervise.report") / "templates"
+    style, script = ((templates / name).read_text("utf-8") for name in ("page.css", "page.js"))
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     page = environment.get_template("page.html").render(
         values, words=wording, style=Markup(style), script=Markup(script), script_digest=digest

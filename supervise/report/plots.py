@@ -11,6 +11,7 @@ from supervise.report.wording import clock
 
 COLUMNS = 600
 MAX_MARKS = 200
+_SERIES = (("Step", "step", ""), ("Mean GPU use", "utilisation", "%"), ("Mean GPU power", "watts", " W"))
 _LABEL_GAP = 2.5  # percent of the width
 
 
@@ -42,11 +43,7 @@ def plots_of(summary: RunSummary, points: Sequence[Point]) -> Iterator[Plot]:
     form = "%H:%M:%S" if span < 600 else "%H:%M" if span < 86400 else "%b %d %H:%M"
     x_ticks = [(share * 100, clock(start + share * span, form)) for share in (0, 0.25, 0.5, 0.75, 1)]
     marks = _marks([((case.time - start) / span * 100, case.folder) for case in summary.incidents[-MAX_MARKS:]])
-    for title, name, unit in (
-        ("Step", "step", ""),
-        ("Mean GPU use", "utilisation", "%"),
-        ("Mean GPU power", "watts", " W"),
-    ):
+    for title, name, unit in _SERIES:
         values = [value for point in points if (value := getattr(point, name)) is not None]
         if not values:
             continue

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from supervise.errors import SuperviseError
 from supervise.judge.replay import Replay, Stall, replay
@@ -60,14 +60,9 @@ def replay_run(root: Path, changes: Mapping[str, Any]) -> ReplayReport:
     return ReplayReport(*list(policies.items())[-1], result, tuple(caveats))
 
 
-def replay_report_json(replay_report: ReplayReport) -> bytes:
-    limits = {name: msgspec.structs.asdict(getattr(replay_report, name)) for name in ("recorded", "tried")}
-    fields = {
-        "schema": layout.SCHEMA,
-        **limits,
-        **msgspec.to_builtins(replay_report.result),
-        "caveats": replay_report.caveats,
-    }
+def replay_report_json(report: ReplayReport) -> bytes:
+    limits = {"recorded": asdict(report.recorded), "tried": asdict(report.tried)}
+    fields = {"schema": layout.SCHEMA, **limits, **msgspec.to_builtins(report.result), "caveats": report.caveats}
     return msgspec.json.format(msgspec.json.encode(mask_data(fields)))
 
 
@@ -121,13 +116,11 @@ def _tell_stall(stall: Stall) -> Iterator[str]:
 
 
 def _flags(policy: Policy) -> str:
-    words = [
-        f"--dump-after {spell(policy.dump_after)}",
-        f"--timeout {spell(policy.timeout) if policy.timeout else 'auto'}",
-    ]
-    words += [f"--busy-timeout {spell(policy.busy_timeout)}"] if policy.busy_timeout else []
-    words += [f"--startup-timeout {spell(policy.startup_timeout)}"]
-    return " ".join(words + ([] if policy.stop_on_hang else ["--on-hang report"]))
+    timeout = spell(policy.timeout) if policy.timeout else "auto"
+    busy = f" --busy-timeout {spell(policy.busy_timeout)}" if policy.busy_timeout else ""
+    on_hang = "" if policy.stop_on_hang else " --on-hang report"
+    startup = f"--startup-timeout {spell(policy.startup_timeout)}"
+    return f"--dump-after {spell(policy.dump_after)} --timeout {timeout}{busy} {startup}{on_hang}"
 
 
 def _caveats(result: Replay, run: Run) -> Iterator[str]:

@@ -31,6 +31,7 @@ MAX_FILES = 100_000
 LARGEST_DUMP = 256 << 20  # JSON and pickles are read whole; text is streamed and has no limit
 LARGEST_SHOWN = 8 << 20  # of the texts that a page quotes from
 _NO_LOG = re.compile(r"\.(?:pth?|bin|ckpt|safetensors|distcp|np[yz]|arrow|parquet|nsys-rep|so|pyc?|md|html|png|jpg)$")
+_OURS = re.compile(r"(?:^|/)(?:verdict\.json|report\.txt|run\.json|events\.jsonl|samples?[\w.-]*|journal[\w.-]*)$")
 _DUMP_START = re.compile(rb'\s*(?:\[\s*\{\s*"pid"|\{\s*"(?:schema|version|entries|comm_lib_version|nccl_\w+|pg_\w+)")')
 _UNREADABLE = (OSError, EOFError, zlib.error, tarfile.TarError)
 
@@ -161,9 +162,8 @@ class Sources:
         try:
             stored = msgspec.json.decode(data, type=_Stored)
         except (msgspec.MsgspecError, RecursionError) as error:
-            raise SuperviseError(
-                f"{name} is damaged: {error}.", "Give the logs and stacks beside it instead."
-            ) from None
+            remedy = "Give the logs and stacks beside it instead."
+            raise SuperviseError(f"{name} is damaged: {error}.", remedy) from None
         if stored.schema != 1:
             raise SuperviseError(f"{name} has schema {stored.schema}.", "Read it with a newer supervise.")
         self.captures += stored.captures
@@ -182,16 +182,9 @@ def read_paths(paths: Sequence[str], keep_texts: bool = False) -> Sources:
     return sources
 
 
-def diagnose_paths(paths: Sequence[str]) -> Verdict:
-    return read_paths(paths).verdict()
-
-
 def _may_tell(name: str) -> bool:
     hidden = any(part.startswith(".") and part not in (".", "..") for part in name.split("/"))
-    ours = re.search(
-        r"(?:^|/)(?:verdict\.json|report\.txt|run\.json|events\.jsonl|samples?[\w.-]*|journal[\w.-]*)$", name
-    )
-    return not (hidden or ours or _NO_LOG.search(name))
+    return not (hidden or _OURS.search(name) or _NO_LOG.search(name))
 
 
 def _choose(names: list[str]) -> list[str]:

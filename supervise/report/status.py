@@ -105,9 +105,8 @@ def _table(ranks: list[RankStatus]) -> list[Text]:
         columns.append(("GPU MEMORY", "gpu_memory", lambda used: f"{used / (1 << 30):.1f} GiB"))
     rows = [[head for head, _, _ in columns]]
     for rank in ranks:
-        rows.append(
-            ["-" if (value := getattr(rank, field)) in (None, "") else form(value) for _, field, form in columns]
-        )
+        values = ((getattr(rank, field), form) for _, field, form in columns)
+        rows.append(["-" if value in (None, "") else form(value) for value, form in values])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)) + "  " for row in rows]
     states = (shown(rank.state, _STATE_COLOURS.get(rank.state, "yellow")) for rank in ranks)

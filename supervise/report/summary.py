@@ -1,5 +1,6 @@
 """A run, read from its directory and made ready to tell. `report --json` prints the RunSummary as it is."""
 
+import contextlib
 import datetime
 import time
 from collections.abc import Iterator, Sequence
@@ -23,6 +24,10 @@ from supervise.rundir.lock import is_held, read_status
 from supervise.rundir.reader import modified, read_lines, read_record
 
 _UNKNOWN = "How the run ended is not on record."
+_LOSSES = {
+    "dropped": "The disk was full or too slow for a time: logs or records have gaps.",
+    "pruned": "Older logs or evidence were removed to keep the run directory within its size.",
+}
 _ENDINGS = {
     EndKind.FINISHED: "finished",
     EndKind.CRASHED: "crashed",
@@ -95,13 +100,16 @@ def read_summary(root: Path) -> RunSummary:
     first_steps = _first_steps(read_series(root))
     incidents = list(_incidents(root, run.incidents, gaps))
     dumps = _dated(list(_cases(root, "dump", ())), events)
-    timeline = [*_attempt_entries(attempts, first_steps), *_case_entries(incidents, dumps), *_event_entries(events)]
+    timeline = list(_attempt_entries(attempts, first_steps))
+    for kind, cases in (("incident", incidents), ("dump", dumps)):
+        timeline += (TimelineEntry(c.time, kind, f"{c.folder}: {c.verdict.summary}", c.folder) for c in cases)
+    timeline += _event_entries(events)
     timeline.sort(key=lambda entry: entry.time)
     heard = [entry.time for entry in timeline] + [status.written if status else 0.0]
     ended = time.time() if state == "running" else attempts and attempts[-1].ended or max(heard)
     many_hosts = len({rank.host for rank in status.ranks} if status else ()) > 1 or bool(layout.numbered(root, "node"))
     hung = status is not None and status.phase == "hung"
-    gaps += _losses(events)
+    gaps += (gap for kind, gap in _LOSSES.items() if any(event.get("event") == kind for event in events))
     summary = RunSummary(
         run_dir=str(root),
         command=run.command,
@@ -138,10 +146,8 @@ def _first_steps(points: Sequence[Point]) -> dict[int, int]:
 
 def _rebuild_run(root: Path, gaps: list[str]) -> Run:
     gaps.append(f"{layout.RUN} is missing or torn: attempts and incidents are told from their folders.")
-    folders = layout.numbered(root, "attempt")
-    return Run(
-        command=(), attempts=tuple(AttemptRecord(number, modified(folder)) for number, folder in folders.items())
-    )
+    attempts = tuple(AttemptRecord(n, modified(folder)) for n, folder in layout.numbered(root, "attempt").items())
+    return Run(command=(), attempts=attempts)
 
 
 def _with_latest(attempts: tuple[AttemptRecord, ...], status: Status | None) -> tuple[AttemptRecord, ...]:
@@ -203,9 +209,8 @@ def _as_incident(case: IncidentSummary) -> Incident:
 def _attempt_entries(attempts: Sequence[AttemptRecord], first_steps: dict[int, int]) -> Iterator[TimelineEntry]:
     for before, attempt in zip((None, *attempts), attempts, strict=False):
         for refused in attempt.refused:
-            yield TimelineEntry(
-                attempt.started, "refused", sentence(f"Passed over {_tail(refused.path)}: {refused.reason}")
-            )
+            text = sentence(f"Passed over {_tail(refused.path)}: {refused.reason}")
+            yield TimelineEntry(attempt.started, "refused", text)
         text = f"Attempt {attempt.number} started"
         text += f" with {count(attempt.ranks, 'rank')}" if attempt.ranks else ""
         text += f" from {_tail(attempt.checkpoint.path)}" if attempt.checkpoint else ""
@@ -219,32 +224,17 @@ def _attempt_entries(attempts: Sequence[AttemptRecord], first_steps: dict[int, i
             yield TimelineEntry(attempt.ended, "end", sentence(f"{text}: {why}" if why else text))
 
 
-def _case_entries(incidents: Sequence[IncidentSummary], dumps: Sequence[IncidentSummary]) -> Iterator[TimelineEntry]:
-    for kind, cases in (("incident", incidents), ("dump", dumps)):
-        for case in cases:
-            yield TimelineEntry(case.time, kind, f"{case.folder}: {case.verdict.summary}", case.folder)
-
-
 def _event_entries(events: Sequence[dict[str, Any]]) -> Iterator[TimelineEntry]:
     for event in events:
         if (when := _time_of(event)) is None:
             continue
-        try:
+        with contextlib.suppress(KeyError, TypeError, ValueError):
             if event["event"] == "warning":
                 yield TimelineEntry(when, "warning", sentence(f"Warning: {event['reason']}"))
             elif event["event"] == "gave-up":
                 yield TimelineEntry(when, "end", sentence(f"Gave up: {event['reason']}"))
             elif event["event"] == "request" and event["request"] == "snooze" and event["seconds"]:
                 yield TimelineEntry(when, "snooze", f"Snoozed for {format_duration(event['seconds'])}.")
-        except (KeyError, TypeError, ValueError):
-            continue
-
-
-def _losses(events: Sequence[dict[str, Any]]) -> Iterator[str]:
-    if any(event.get("event") == "dropped" for event in events):
-        yield "The disk was full or too slow for a time: logs or records have gaps."
-    if any(event.get("event") == "pruned" for event in events):
-        yield "Older logs or evidence were removed to keep the run directory within its size."
 
 
 def _outcome(
@@ -252,9 +242,7 @@ def _outcome(
 ) -> str:
     last = attempts[-1] if attempts else None
     step = _at(last.last_step if last else None)
-    history = [count(incidents, "incident")] * bool(incidents) + [count(len(attempts) - 1, "restart")] * (
-        len(attempts) > 1
-    )
+    history = [count(n, noun) for n, noun in ((incidents, "incident"), (len(attempts) - 1, "restart")) if n > 0]
     after = f", after {' and '.join(history)}" if history else ""
     if state == "running":
         if status and status.phase in ("stalled", "hung"):

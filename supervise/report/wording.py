@@ -1,9 +1,8 @@
 """Phrases that every form of the report shares."""
 
 import time
-from collections.abc import Collection
 
-from supervise.diagnose.wording import format_numbers, shorten
+from supervise.diagnose.wording import label, shorten
 from supervise.model.durations import format_duration
 from supervise.model.verdict import Verdict
 from supervise.report.costs import Costs, Recurrence
@@ -19,16 +18,12 @@ def clock(seconds: float, form: str = "%b %d %H:%M:%S") -> str:
     return time.strftime(form, time.localtime(min(max(seconds, 0), _LATEST)))
 
 
-def name_ranks(ranks: Collection[int]) -> str:
-    return f"rank{'' if len(set(ranks)) == 1 else 's'} {format_numbers(ranks)}"
-
-
 def name_culprits(verdict: Verdict) -> str:
     """Empty when the verdict names nobody."""
-    who = name_ranks(verdict.culprit_ranks) if verdict.culprit_ranks else ""
+    who = label("rank", verdict.culprit_ranks)
     details = [
-        shorten(f"{label}{', '.join(map(str, values))}", 100)
-        for label, values in (("", verdict.culprit_hosts), ("", verdict.culprit_gpus), ("pid ", verdict.culprit_pids))
+        shorten(f"{noun}{', '.join(map(str, values))}", 100)
+        for noun, values in (("", verdict.culprit_hosts), ("", verdict.culprit_gpus), ("pid ", verdict.culprit_pids))
         if values
     ]
     return f"{who} ({', '.join(details)})" if who and details else who or ", ".join(details)
@@ -44,7 +39,7 @@ def cost_figures(costs: Costs) -> list[tuple[str, str]]:
         (None if costs.steps_lost is None else f"{costs.steps_lost:,}", f"step{'s' * (costs.steps_lost != 1)} lost"),
         (None if hours is None else f"{hours:,.{2 if hours < 10 else 0}f}", "GPU-hours lost"),
     )
-    return [(figure, label) for figure, label in figures if figure is not None]
+    return [(figure, words) for figure, words in figures if figure is not None]
 
 
 def tell_recurrence(found: Recurrence, incidents: int) -> str:

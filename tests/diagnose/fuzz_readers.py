@@ -11,7 +11,7 @@ import atheris
 with atheris.instrument_imports(include=["supervise"]):
     from supervise.diagnose.text import render_brief, render_verdict
     from supervise.errors import SuperviseError
-    from supervise.report.sources import diagnose_paths
+    from supervise.report.sources import read_paths
 
 from tests.diagnose.scenarios import SCENARIOS
 from tests.parse.test_recorder import dump, entry
@@ -36,7 +36,7 @@ def main():
         def diagnose(data):
             file.write_bytes(data)
             try:
-                verdict = diagnose_paths([str(file)])
+                verdict = read_paths([str(file)]).verdict()
             except SuperviseError:
                 return
             "".join([render_verdict(verdict), *render_brief(verdict)]).encode()

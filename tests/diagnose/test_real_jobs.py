@@ -1,6 +1,6 @@
 """Hangs that people often report, on real frameworks."""
 
-from supervise.report.sources import diagnose_paths
+from supervise.report.sources import read_paths
 from tests.harness import torchrun
 
 
@@ -22,8 +22,8 @@ def test_an_fsdp_rank_that_stalls_while_saving(bench):
     incident = supervised.run_dir / "incident-1"
     cite = verdict["evidence"][0]
     assert (incident / cite["source"]).read_text().split("\n")[cite["line"] - 1].strip() == cite["text"]
-    assert diagnose_paths([str(supervised.run_dir)]).summary == verdict["summary"]
-    from_stacks_alone = diagnose_paths([str(incident / "stacks")])
+    assert read_paths([str(supervised.run_dir)]).verdict().summary == verdict["summary"]
+    from_stacks_alone = read_paths([str(incident / "stacks")]).verdict()
     assert (from_stacks_alone.culprit_ranks, from_stacks_alone.where) == ((0,), verdict["where"])
 
 

@@ -15,7 +15,7 @@ import pytest
 
 from supervise.errors import SuperviseError
 from supervise.parse.logs import read_log
-from supervise.report.sources import diagnose_paths
+from supervise.report.sources import read_paths
 from tests.diagnose.emitters import log, lost_peer, pyspy, traceback
 from tests.diagnose.scenarios import SCENARIOS
 from tests.diagnose.test_captures import ALL_REDUCE, UPLOAD, capture, rank
@@ -25,7 +25,7 @@ HANG = SCENARIOS["root cause is a waiter"].text
 
 
 def outcome(*paths):
-    verdict = diagnose_paths(list(map(str, paths)))
+    verdict = read_paths(list(map(str, paths))).verdict()
     return verdict.cause.value, list(verdict.culprit_ranks)
 
 
@@ -90,7 +90,7 @@ def test_py_spy_json_from_a_shell_loop(tmp_path):
         return json.dumps([{"pid": pid, "thread_name": "MainThread", "active": False, "frames": frames}], indent=2)
 
     write(tmp_path, {"dumps.json": log(threads(7, ALL_REDUCE), threads(8, UPLOAD), threads(9, ALL_REDUCE))})
-    assert diagnose_paths([str(tmp_path / "dumps.json")]).culprit_pids == (8,)
+    assert read_paths([str(tmp_path / "dumps.json")]).verdict().culprit_pids == (8,)
 
 
 def test_a_run_directory_and_its_bundle_give_the_newest_incident(tmp_path):
@@ -120,7 +120,7 @@ def test_captures_of_a_later_release_are_refused(tmp_path):
 def test_a_gzip_file_that_was_cut_gives_what_it_has(tmp_path):
     noise = random.Random(1).randbytes(200_000).hex("\n", 40)
     write(tmp_path, {"job.log.gz": gzip.compress((HANG + noise).encode())[:-5000]})
-    verdict = diagnose_paths([str(tmp_path / "job.log.gz")])
+    verdict = read_paths([str(tmp_path / "job.log.gz")]).verdict()
     assert verdict.culprit_ranks == (1,) and "damaged" in verdict.missing[0]
 
 
@@ -130,7 +130,7 @@ def test_a_gzip_file_that_was_cut_gives_what_it_has(tmp_path):
     ids=["empty", "blank", "binary", "pickle"],
 )
 def test_input_with_nothing_in_it(tmp_path, content, note):
-    verdict = diagnose_paths([str(write(tmp_path, {"input": content}) / "input")])
+    verdict = read_paths([str(write(tmp_path, {"input": content}) / "input")]).verdict()
     assert (verdict.cause, verdict.summary) == ("unknown", "There is nothing to go on in this input.")
     assert not note or note in verdict.missing[0]
 
@@ -144,7 +144,7 @@ def test_endless_input_is_given_up(byte, note):
 def test_the_middle_of_a_long_log_is_read_and_cited_by_line(tmp_path, name):
     filler = "".join(f"INFO cache {n} holds {n * 7} rows\n" for n in range(20_000))
     text = filler + SCENARIOS[name].text + filler
-    verdict = diagnose_paths([str(write(tmp_path, {"job.log": text}) / "job.log")])
+    verdict = read_paths([str(write(tmp_path, {"job.log": text}) / "job.log")]).verdict()
 
     assert (verdict.cause, list(verdict.culprit_ranks)) == SCENARIOS[name][:2]
     assert verdict.evidence[0].text in text.split("\n")[verdict.evidence[0].line - 1]
@@ -153,6 +153,6 @@ def test_the_middle_of_a_long_log_is_read_and_cited_by_line(tmp_path, name):
 def test_stacks_that_span_many_blocks(tmp_path):
     waits = ("all_reduce", "torch/distributed/distributed_c10d.py:2810")
     dumps = [pyspy(pid, ("upload", "fit.py:9") if pid == 2500 else waits) for pid in range(1000, 4000)]
-    verdict = diagnose_paths([str(write(tmp_path, {"stacks.txt": log(dumps)}) / "stacks.txt")])
+    verdict = read_paths([str(write(tmp_path, {"stacks.txt": log(dumps)}) / "stacks.txt")]).verdict()
     assert [len(group.pids) for group in verdict.stack_groups] == [1, 2999]
     assert verdict.culprit_pids == (2500,)
