@@ -2,8 +2,9 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 
-from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -14,6 +15,7 @@ from supervise.model.verdict import Cause
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
+_Kind = type[GaugeMetricFamily | CounterMetricFamily]
 Rows = Iterable[tuple[Sequence[object], float | None]]
 
 
@@ -26,10 +28,8 @@ class _Families(Collector):
 
 
 def exposition(run: Run, status: Status, sample: Sample | None, dropped_bytes: int) -> bytes:
-    registry = CollectorRegistry()
     dropped = _counter("dropped_log_bytes", "Output that did not reach the run directory.", (), [((), dropped_bytes)])
-    registry.register(_Families([*_of_job(run, status), *_of_ranks(status), *_of_gpus(sample), dropped]))
-    return generate_latest(registry)
+    return generate_latest(_Families([*_of_job(run, status), *_of_ranks(status), *_of_gpus(sample), dropped]))
 
 
 def _of_job(run: Run, status: Status) -> Iterator[Metric]:
@@ -76,17 +76,14 @@ def _of_gpus(sample: Sample | None) -> Iterator[Metric]:
     yield _gauge("gpu_hardware_faults", "Hardware faults seen in this attempt.", labels, faults)
 
 
-def _gauge(name: str, text: str, labels: Sequence[str], rows: Rows) -> Metric:
-    return _filled(GaugeMetricFamily(f"supervise_{name}", text, labels=labels), rows)
-
-
-def _counter(name: str, text: str, labels: Sequence[str], rows: Rows) -> Metric:
-    return _filled(CounterMetricFamily(f"supervise_{name}", text, labels=labels), rows)
-
-
-def _filled(family: GaugeMetricFamily | CounterMetricFamily, rows: Rows) -> Metric:
+def _family(kind: _Kind, name: str, text: str, labels: Sequence[str], rows: Rows) -> Metric:
     """What could not be read is left out, never given as 0."""
+    family = kind(f"supervise_{name}", text, labels=labels)
     for values, number in rows:
         if number is not None:
             family.add_metric([str(value) for value in values], float(number))
     return family
+
+
+_gauge = partial(_family, GaugeMetricFamily)
+_counter = partial(_family, CounterMetricFamily)

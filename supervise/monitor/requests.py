@@ -23,9 +23,8 @@ def find_live_run(given: str | None) -> Path:
     root = find_run(given, live_first=True)
     if not is_held(root):
         raise SuperviseError(f"No supervisor is running in {root}.", "supervise report tells how the run ended.")
-    named = (
-        Path(given or os.environ.get("SUPERVISE_RUN_DIR") or ".").expanduser().resolve().is_relative_to(root.resolve())
-    )
+    start = Path(given or os.environ.get("SUPERVISE_RUN_DIR") or ".").expanduser()
+    named = start.resolve().is_relative_to(root.resolve())
     if not named and (others := other_live_runs(root)):
         raise SuperviseError(f"Several jobs are running: {', '.join(map(str, (root, *others)))}.", "Name one of them.")
     return root

@@ -34,11 +34,8 @@ def payload_for(url: str, event: dict[str, Any]) -> dict[str, Any]:
     """Chat services get only what they accept. Others get the event, whose `text` suits a Slack-like one too."""
     parts = urllib.parse.urlsplit(url)
     host, path = parts.hostname or "", parts.path
-    if (
-        host.endswith(("hooks.slack.com", "hooks.slack-gov.com"))
-        or path.startswith("/services/T")
-        or path[-6:] == "/slack"
-    ):
+    slack_like = path.startswith("/services/T") or path.endswith("/slack")
+    if slack_like or host.endswith(("hooks.slack.com", "hooks.slack-gov.com")):
         return {"text": html.escape(event["text"], quote=False), "mrkdwn": False, "unfurl_links": False}
     if host.endswith(("discord.com", "discordapp.com")):
         return {"content": event["text"][:2000], "allowed_mentions": {"parse": []}}

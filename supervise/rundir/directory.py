@@ -1,5 +1,6 @@
 """The run directory, as the watchdog writes it. After the constructor nothing here blocks or raises."""
 
+import datetime
 import functools
 import os
 import time
@@ -19,9 +20,8 @@ from supervise.model.sample import Sample
 from supervise.model.status import Point
 from supervise.model.topology import Topology
 from supervise.model.verdict import Verdict
-from supervise.parse.masking import mask, printable
+from supervise.parse.masking import mask, masked_json, printable
 from supervise.rundir import files, layout, lock
-from supervise.rundir.events import event_line
 from supervise.rundir.journal import Batch
 from supervise.rundir.logs import LogFiles
 from supervise.rundir.reader import read_record
@@ -75,11 +75,7 @@ class RunDirectory:
         if event.reason:
             fields["reason"] = event.reason
         if (verdict := event.verdict) and event.folder:
-            fields |= {
-                "folder": event.folder.name,
-                "cause": verdict.cause.value,
-                "culprit_ranks": verdict.culprit_ranks,
-            }
+            fields.update(folder=event.folder.name, cause=verdict.cause.value, culprit_ranks=verdict.culprit_ranks)
         self.event(event.kind, **fields)
 
     def journal(self, sample: Sample) -> None:
@@ -144,7 +140,9 @@ class RunDirectory:
     # What follows runs on the writer's thread.
 
     def _write_event(self, kind: str, when: float, fields: Mapping[str, Any]) -> None:
-        files.append(self.path / layout.EVENTS, event_line(kind, when, fields), layout.EVENTS_CAP)
+        own = {"schema": layout.SCHEMA, "time": timestamp(when), "event": kind}
+        line = masked_json({**own, **msgspec.to_builtins(fields, enc_hook=str, str_keys=True), **own})
+        files.append(self.path / layout.EVENTS, line + b"\n", layout.EVENTS_CAP)
 
     def _write_debug_log(self) -> None:
         if text := log.render(self._verbose):
@@ -176,6 +174,10 @@ class RunDirectory:
     def _prune(self, kind: str) -> None:
         if removed := files.prune(self.path, kind):
             self._write_event("pruned", time.time(), {"folders": removed})
+
+
+def timestamp(seconds: float) -> str:
+    return datetime.datetime.fromtimestamp(seconds, datetime.timezone.utc).isoformat(timespec="milliseconds")
 
 
 def _claim(given: str | None, default: str | None, node: int) -> tuple[Path, int]:

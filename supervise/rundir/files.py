@@ -36,9 +36,13 @@ def _encode(content: object) -> bytes:
     return msgspec.json.format(masked_json(content)) + b"\n"
 
 
-def write(path: Path, content: object) -> None:
+def write(path: Path, content: object, durable: bool = False) -> None:
     with open(open_private(path, os.O_WRONLY | os.O_TRUNC), "wb") as file:
         file.write(_encode(content))
+        file.flush()
+        if durable:
+            with log.suppress(OSError):  # some mounts cannot
+                os.fsync(file.fileno())
 
 
 def draft_of(path: Path) -> Path:
@@ -47,12 +51,7 @@ def draft_of(path: Path) -> Path:
 
 def replace(path: Path, content: object, durable: bool = False) -> None:
     """A reader sees the old file or the new one, whole."""
-    with open(open_private(draft_of(path), os.O_WRONLY | os.O_TRUNC), "wb") as file:
-        file.write(_encode(content))
-        file.flush()
-        if durable:
-            with log.suppress(OSError):  # some mounts cannot
-                os.fsync(file.fileno())
+    write(draft_of(path), content, durable)
     os.replace(draft_of(path), path)
 
 

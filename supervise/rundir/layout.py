@@ -46,11 +46,9 @@ def older(path: Path) -> Path:
 
 def numbered(root: Path, kind: str) -> dict[int, Path]:
     """The folders KIND-N, in order."""
-    try:
+    names = []
+    with log.suppress(OSError):
         names = os.listdir(root)
-    except OSError:
-        log.note_error()
-        return {}
     found = (re.fullmatch(rf"{kind}-([0-9]{{1,9}})", name) for name in names)
     return dict(sorted((int(match[1]), root / match[0]) for match in found if match))
 

@@ -8,6 +8,7 @@ import re
 import stat
 import time
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 
@@ -15,7 +16,9 @@ from supervise import log
 from supervise.errors import SuperviseError
 from supervise.model.status import Status
 from supervise.rundir import files, layout
+from supervise.system import procfs
 
+Stored = TypeVar("Stored")
 STATUS_PERIOD = 2.0
 _LONGEST_STATUS_PERIOD = 15.0
 SILENT_AFTER = 90.0  # beyond NFS's attribute cache, and clocks that differ a little
@@ -63,7 +66,7 @@ def release(lock: int) -> None:
 
 
 def is_held(path: Path) -> bool:
-    holder = _read_holder(path)
+    holder = _read(path / layout.LOCK, Holder)
     if holder and holder.machine == _machine():
         return _started(holder.pid) == holder.started
     status = read_status(path)
@@ -71,9 +74,7 @@ def is_held(path: Path) -> bool:
 
 
 def read_status(path: Path) -> Status | None:
-    with log.suppress(OSError, ValueError, msgspec.DecodeError):
-        return msgspec.json.decode((path / layout.STATUS).read_bytes(), type=Status)
-    return None
+    return _read(path / layout.STATUS, Status)
 
 
 def _make(top: Path, below: str) -> Path:
@@ -108,12 +109,11 @@ def _take(path: Path, lock: int) -> None:
         locked_out = True
     except OSError:
         log.note_error()
-    holder = _read_holder(path)
-    if holder and holder.machine != _machine():
+    holder = _read(path / layout.LOCK, Holder)
+    taken = locked_out or is_held(path)
+    if taken and holder and holder.machine != _machine():
         # A lock can outlive a lost node, so ask the status file: is somebody still writing it?
-        taken = (locked_out or is_held(path)) and _status_changes(path)
-    else:
-        taken = locked_out or is_held(path)
+        taken = _status_changes(path)
     if taken:
         who = f"pid {holder.pid} on {holder.host}" if holder else "which is just starting"
         raise SuperviseError(
@@ -135,9 +135,9 @@ def _status_changes(path: Path) -> bool:
     return after is not None and after != before and not after.closed
 
 
-def _read_holder(path: Path) -> Holder | None:
+def _read(path: Path, kind: type[Stored]) -> Stored | None:
     with log.suppress(OSError, ValueError, msgspec.DecodeError):
-        return msgspec.json.decode((path / layout.LOCK).read_bytes(), type=Holder)
+        return msgspec.json.decode(path.read_bytes(), type=kind)
     return None
 
 
@@ -148,9 +148,5 @@ def _machine() -> str:
 
 
 def _started(pid: int) -> str | None:
-    try:
-        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-    except OSError:
-        log.note_error()
-        return None
-    return None if len(fields) < 20 or fields[0] == b"Z" else fields[19].decode()
+    process = procfs.read_stat(pid)
+    return str(process.started) if process and process.state != "Z" else None

@@ -24,9 +24,8 @@ def find_run(given: str | None, live_first: bool = False) -> Path:
     start = Path(given or os.environ.get("SUPERVISE_RUN_DIR") or ".").expanduser()
     try:
         if not start.exists():
-            raise SuperviseError(
-                f"{start} does not exist.", "Give the run directory that supervise named at its start."
-            )
+            remedy = "Give the run directory that supervise named at its start."
+            raise SuperviseError(f"{start} does not exist.", remedy)
         for folder in (start, *start.resolve().parents[:3]):
             if _is_run(folder) and (folder is start or given and _is_part(start.resolve().relative_to(folder))):
                 return folder
@@ -34,10 +33,8 @@ def find_run(given: str | None, live_first: bool = False) -> Path:
         if not runs and not given and not os.access(start, os.W_OK):
             runs = [run for folder in layout.fallback_folders() for run in _runs_in(folder / layout.RUNS)]
     except PermissionError as error:
-        raise SuperviseError(
-            f"{error.filename} cannot be read.",
-            "A run directory is private: ask its owner for supervise report --bundle.",
-        ) from None
+        remedy = "A run directory is private: ask its owner for supervise report --bundle."
+        raise SuperviseError(f"{error.filename} cannot be read.", remedy) from None
     if not runs:
         remedy = "Give a run directory, or run this in the folder where the job was started."
         if start.is_file():
@@ -54,7 +51,7 @@ def other_live_runs(root: Path) -> list[Path]:
 
 def read_record(path: Path, kind: type[Stored]) -> Stored | None:
     """None if it is missing or torn."""
-    with log.suppress(UNREADABLE):
+    with log.suppress(*UNREADABLE):
         stored = msgspec.json.decode(read_bytes(path))
         schema = stored.get("schema") if isinstance(stored, dict) else None
         if isinstance(schema, int) and schema > layout.SCHEMA:

@@ -36,8 +36,8 @@ class Writer:
         self._chores: list[Task] = []
         self._waiters: list[threading.Event] = []
         self._busy_since: float | None = None
-        self._started = False
         self._closed = False
+        threading.Thread(target=self._run, name="run-directory", daemon=True).start()
 
     def stream(self, name: str, data: bytes) -> None:
         with self._lock:
@@ -50,7 +50,8 @@ class Writer:
                 self._waiting_bytes += len(data)
         if full:
             log.info_once(f"{self._root} cannot keep up: its logs will have gaps. The job is not held up.", "slow disk")
-        self._rouse(self._waiting_bytes >= _WAKE_AT_BYTES)
+        if self._waiting_bytes >= _WAKE_AT_BYTES:
+            self._wake.set()
 
     def submit(self, task: Task, urgent: bool = True, size: int = 0) -> None:
         """`size` is the memory that the task holds while it waits."""
@@ -62,12 +63,12 @@ class Writer:
                 self._task_bytes += size
             else:
                 self.dropped_tasks += 1
-        self._rouse(urgent)
+        if urgent:
+            self._wake.set()
 
     def repeat(self, chore: Task) -> None:
         """Run `chore` about once a period, on a wake-up that the writer makes anyway."""
         self._chores.append(chore)
-        self._rouse(False)
 
     def stop_repeating(self) -> None:
         self._chores = []
@@ -77,7 +78,7 @@ class Writer:
         done = threading.Event()
         with self._lock:
             self._waiters.append(done)
-        self._rouse(True)
+        self._wake.set()
         return done.wait(0 if self._closed else within)
 
     def close(self, timeout: float, within: float) -> None:
@@ -97,9 +98,8 @@ class Writer:
 
     def check(self) -> None:
         if self._silent_for() > STALLED_AFTER:
-            log.info_once(
-                f"{self._root} has not answered for {STALLED_AFTER:.0f}s. The job is not held up.", "slow disk"
-            )
+            problem = f"{self._root} has not answered for {STALLED_AFTER:.0f}s."
+            log.info_once(f"{problem} The job is not held up.", "slow disk")
 
     def _silent_for(self) -> float:
         since = self._busy_since
@@ -110,15 +110,6 @@ class Writer:
             note = f"\n[supervise] {lost} bytes were dropped here: the disk was too slow.\n".encode()
             self._streams.setdefault(name, bytearray()).extend(note)
             self._waiting_bytes += len(note)
-
-    def _rouse(self, now: bool) -> None:
-        if not self._started:  # not in __init__: a thread would not survive a fork
-            with self._lock:
-                if not self._started:
-                    self._started = True
-                    threading.Thread(target=self._run, name="run-directory", daemon=True).start()
-        if now and not self._wake.is_set():
-            self._wake.set()
 
     def _run(self) -> None:
         chores_due = 0.0
@@ -161,14 +152,12 @@ class Writer:
             task()
         except OSError as error:
             why = "it was removed" if isinstance(error, FileNotFoundError) else error.strerror
-            log.info_once(
-                f"cannot write to {self._root}: {why}. The job goes on; records will be missing.", "unwritable"
-            )
+            problem = f"cannot write to {self._root}: {why}."
+            log.info_once(f"{problem} The job goes on; records will be missing.", "unwritable")
         except Exception as error:  # fail open: one bad record must not end all the others
             log.note_error()
-            log.info_once(
-                f"a record could not be kept in {self._root} ({type(error).__name__}: {error}).", "bad record"
-            )
+            why = f"{type(error).__name__}: {error}"
+            log.info_once(f"a record could not be kept in {self._root} ({why}).", "bad record")
         else:
             return True
         finally:
