@@ -24,12 +24,10 @@ def kernel_messages(
     since_monotonic: float, gpus: Sequence[GpuReading] = (), pids: Collection[int] = ()
 ) -> LogText | None:
     """None where the log cannot be read or says nothing. The log is the node's: `gpus` and `pids` are the job's."""
-    try:
-        lines = select_messages(_read_records(), since_monotonic, gpus, pids if in_host_pid_namespace() else None)
-    except OSError:
-        log.note_error()
-        return None
-    return LogText(SOURCE, "".join(f"{line}\n" for line in lines)) if lines else None
+    with log.suppress(OSError):
+        if lines := select_messages(_read_records(), since_monotonic, gpus, pids if in_host_pid_namespace() else None):
+            return LogText(SOURCE, "".join(f"{line}\n" for line in lines))
+    return None
 
 
 def select_messages(

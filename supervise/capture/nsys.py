@@ -1,5 +1,6 @@
 """Ends this job's Nsight Systems sessions, so that their reports outlive the stop. It never signals nsys."""
 
+import functools
 import glob
 import os
 import socket
@@ -34,8 +35,8 @@ class Profiler(NamedTuple):
 class SessionResult(NamedTuple):
     """The reports that one session left, or why there are none."""
 
-    reports: list[Path]
-    reused_name: bool  # the next run of the same command would write to the same path
+    reports: Sequence[Path] = ()
+    reused_name: bool = False  # the next run of the same command would write to the same path
     problem: str = ""
 
 
@@ -68,17 +69,15 @@ def end_sessions(
     if any(is_running(profiler.process) for profiler in profilers):
         log.info(f"Waiting up to {format_duration(within)} for nsys to write {len(profilers)} report(s).")
     deadline = time.monotonic() + within
-    pending = [_finish_later(profiler, deadline) for profiler in profilers]
+    pending = [Pending(functools.partial(_finish, profiler, deadline)) for profiler in profilers]
     while not all(finishing.done for finishing in pending) and time.monotonic() < deadline + 2 and not hurry():
         pause(POLL_SECONDS)
     reports: dict[Path, bool] = {}
     for profiler, finishing in zip(profilers, pending, strict=True):
         try:
-            outcome = (
-                finishing.result(0) if finishing.done else SessionResult([], False, "the wait for it was cut short")
-            )
+            outcome = finishing.result(0) if finishing.done else SessionResult(problem="the wait for it was cut short")
         except (OSError, psutil.Error) as error:
-            outcome = SessionResult([], False, str(error))
+            outcome = SessionResult(problem=str(error))
         if not outcome.reports:
             log.info(f"nsys (pid {profiler.process.pid}) left no report: {outcome.problem or 'none was found'}.")
         reports |= dict.fromkeys(outcome.reports, outcome.reused_name)
@@ -115,10 +114,6 @@ def _find_profilers(processes: Sequence[Process]) -> list[Profiler]:
     return [*found.values(), *(stray for session, stray in strays.items() if session not in taken)]
 
 
-def _finish_later(profiler: Profiler, deadline: float) -> Pending[SessionResult]:
-    return Pending(lambda: _finish(profiler, deadline))
-
-
 def _finish(profiler: Profiler, deadline: float) -> SessionResult:
     process = profiler.process
     program, folder, environment = _surroundings(process)
@@ -133,7 +128,7 @@ def _finish(profiler: Profiler, deadline: float) -> SessionResult:
         while not text.generated_reports(said) and _is_writing(process, session, program, environment):
             if time.monotonic() > deadline:
                 return SessionResult(
-                    [], False, "it was still writing when time ran out; `nsys import` may read its .qdstrm"
+                    problem="it was still writing when time ran out; `nsys import` may read its .qdstrm"
                 )
             time.sleep(POLL_SECONDS)
     paths = [Path(path) for path in text.generated_reports(said)]

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
@@ -12,7 +13,7 @@ from supervise.model.capture import Process, ProcessCapture, Role
 from supervise.model.collectives import FlightRecord
 from supervise.model.stacks import Snapshot
 from supervise.stacks.waiting import read_state, same_place, training_threads
-from supervise.system.procfs import read_file, read_stat
+from supervise.system.procfs import read_stat, wait_channel
 
 PYTHON_TIMEOUT, PROBE_TIMEOUT, NATIVE_TIMEOUT = 4.0, 1.5, 8.0
 _ROUNDS, _BETWEEN_ROUNDS = 3, 0.1
@@ -61,14 +62,12 @@ def capture_processes(known: Sequence[ProcessCapture], plan: Plan) -> tuple[list
     ranks = [process for process in readable if process.role is Role.RANK]
     workers = [process for process in readable if process.role in (Role.WORKER, Role.OTHER)]
     workers.sort(key=lambda worker: any(c.waiting for c in known if c.process.rank == worker.rank))  # suspects' first
-    missing = _Missing(captures)
-    for worker in workers[_MAX_WORKERS:]:
-        missing.note("Python stacks", worker.pid, f"only {_MAX_WORKERS} workers are read")
+    missing = [("Python stacks", worker, f"only {_MAX_WORKERS} workers are read") for worker in workers[_MAX_WORKERS:]]
 
     for pid, series in _sample_stacks(ranks + workers[:_MAX_WORKERS], plan).items():
         captures[pid] = replace(captures[pid], snapshots=tuple(one.snapshot for one in series if one.snapshot))
         if not series[0].snapshot:
-            missing.note("Python stacks", pid, series[0].problem)
+            missing.append(("Python stacks", captures[pid].process, series[0].problem))
 
     joined = [rank.pid for rank in ranks if captures[rank.pid].joined]
     still = [pid for pid in joined if pid in plan.still]
@@ -77,7 +76,7 @@ def capture_processes(known: Sequence[ProcessCapture], plan: Plan) -> tuple[list
         if pid in records:
             captures[pid] = replace(captures[pid], records=records[pid])
         else:
-            missing.note("collective records", pid, _why_no_records(captures[pid], plan))
+            missing.append(("collective records", captures[pid].process, _why_no_records(captures[pid], plan)))
 
     if plan.may_pause:
         spare_cores = len(os.sched_getaffinity(0)) // 2 if plan.hurried else len(ranks)
@@ -87,8 +86,8 @@ def capture_processes(known: Sequence[ProcessCapture], plan: Plan) -> tuple[list
             stacks = natives.get(rank.pid, StackRead(problem=f"not done in {NATIVE_TIMEOUT:.0f}s"))
             captures[rank.pid] = _with_native(captures[rank.pid], stacks.snapshot)
             if not stacks.snapshot:
-                missing.note("native stacks", rank.pid, stacks.problem)
-    return list(captures.values()), missing.lines()
+                missing.append(("native stacks", rank, stacks.problem))
+    return list(captures.values()), _tell_missing(missing)
 
 
 def _sample_stacks(subjects: Sequence[Process], plan: Plan) -> dict[int, list[StackRead]]:
@@ -114,10 +113,8 @@ def worth_pausing(ranks: Sequence[ProcessCapture], spare_cores: int) -> list[Pro
     """
     ranks = sorted(ranks, key=lambda rank: bool(rank.waiting))
     stacks = {rank.process.pid: rank.snapshots[-1] if rank.snapshots else () for rank in ranks}
-    one_of_each = {_place(stacks[pid]): pid for pid in reversed(stacks)}
-    needed = {pid for pid, snapshot in stacks.items() if not read_state(snapshot).in_collective} or set(
-        one_of_each.values()
-    )
+    outside = {pid for pid, snapshot in stacks.items() if not read_state(snapshot).in_collective}
+    needed = outside or set({_place(stacks[pid]): pid for pid in reversed(stacks)}.values())
     ranks.sort(key=lambda rank: rank.process.pid not in needed)
     return [rank.process for rank in ranks[: max(len(needed), spare_cores)]]
 
@@ -131,7 +128,7 @@ def _with_state(capture: ProcessCapture) -> ProcessCapture:
     stat = read_stat(process.pid)
     if capture.gone or not stat or stat.started != process.started or not stat.alive:
         return replace(capture, gone=True, state="")
-    channel = (read_file(process.pid, "wchan") or b"").decode(errors="replace")
+    channel = wait_channel(process.pid)
     return replace(capture, state=stat.state, wait_channel="" if channel == "0" else channel)
 
 
@@ -147,9 +144,8 @@ def _trimmed(records: FlightRecord) -> FlightRecord:
     older, newest = records.collectives[:-_NEWEST_RECORDS_KEPT], records.collectives[-_NEWEST_RECORDS_KEPT:]
     last_of_group = {(entry.backend, entry.group, entry.point_to_point): entry for entry in older}
     kept = {id(entry) for entry in last_of_group.values()}
-    return FlightRecord(
-        (*(entry for entry in older if not entry.finished or id(entry) in kept), *newest), records.members
-    )
+    unfinished_or_last = (entry for entry in older if not entry.finished or id(entry) in kept)
+    return FlightRecord((*unfinished_or_last, *newest), records.members)
 
 
 def _why_no_records(capture: ProcessCapture, plan: Plan) -> str:
@@ -162,21 +158,12 @@ def _why_no_records(capture: ProcessCapture, plan: Plan) -> str:
     return "the probe gave none: the GIL is held, this torch has no recorder, or PYTHONPATH was replaced or ignored"
 
 
-class _Missing:
+def _tell_missing(missing: Sequence[tuple[str, Process, str]]) -> list[str]:
     """One line for each thing and reason, however many processes share them."""
-
-    def __init__(self, captures: dict[int, ProcessCapture]) -> None:
-        self._captures = captures
-        self._who: dict[tuple[str, str], list[str]] = {}
-
-    def note(self, what: str, pid: int, why: str) -> None:
-        process = self._captures[pid].process
-        self._who.setdefault((what, why), []).append(
-            f"rank {process.rank}" if process.role is Role.RANK else f"pid {pid}"
-        )
-
-    def lines(self) -> list[str]:
-        return [
-            f"{what} of {', '.join(who[:4])}{f' and {len(who) - 4} more' * (len(who) > 4)}: {why}"
-            for (what, why), who in self._who.items()
-        ]
+    names: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for what, process, why in missing:
+        names[what, why].append(f"rank {process.rank}" if process.role is Role.RANK else f"pid {process.pid}")
+    return [
+        f"{what} of {', '.join(who[:4])}{f' and {len(who) - 4} more' * (len(who) > 4)}: {why}"
+        for (what, why), who in names.items()
+    ]

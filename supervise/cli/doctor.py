@@ -1,24 +1,49 @@
 """supervise doctor"""
 
 import os
+import shutil
+import sys
+from collections.abc import Iterator, Mapping
 
 import click
 import msgspec
 
-from supervise.doctor.check import Check, CheckStatus, find_place
-from supervise.doctor.checks import examine, find_jobs_python
+from supervise.doctor import machine
+from supervise.doctor.check import Check, CheckStatus, Place, find_place
+from supervise.doctor.collectives import check_collectives
+from supervise.doctor.trial_rank import OTHER_PYTHON, start_trial_rank
 from supervise.errors import SuperviseError
 from supervise.model.durations import parse_duration
 from supervise.parse.masking import printable
 from supervise.rundir.layout import RUNS
 
 LONGEST_TIMEOUT = 3600
-_COLOURS = {
-    CheckStatus.OK: "green",
-    CheckStatus.SKIPPED: None,
-    CheckStatus.WARNING: "yellow",
-    CheckStatus.FAILED: "red",
-}
+_COLOURS = {CheckStatus.OK: "green", CheckStatus.WARNING: "yellow", CheckStatus.FAILED: "red"}
+
+
+def find_jobs_python() -> str:
+    """The one that torchrun on PATH would run, which need not be supervise's own."""
+    beside = os.path.dirname(shutil.which("torchrun") or "")
+    found = (shutil.which(name, path=folder) for folder in (beside, None) for name in ("python", "python3"))
+    return next(filter(None, found), sys.executable)
+
+
+def examine(
+    python: str, run_dir: str, collectives_timeout: float | None, place: Place, environ: Mapping[str, str]
+) -> Iterator[Check]:
+    with start_trial_rank(python, environ) as trial_rank:
+        yield from trial_rank.examine(place)
+    facts = trial_rank.facts
+    yield from machine.check_gpus(environ, place, 0 if "rocm" in facts.torch else facts.gpus)
+    yield machine.check_kernel_log(place)
+    yield machine.check_run_directory(run_dir, place)
+    yield machine.check_shared_memory(place)
+    yield from machine.check_nccl_settings(environ)
+    yield machine.check_nsys(environ)
+    if collectives_timeout and facts.torch:
+        yield from check_collectives(python, facts.gpus, collectives_timeout, environ)
+    elif collectives_timeout:
+        yield Check("all-reduce", CheckStatus.FAILED, f"{python} has no torch to try it with", OTHER_PYTHON)
 
 
 @click.command(context_settings={"help_option_names": ["-h", "--help"]})
@@ -56,7 +81,7 @@ def _read_timeout(text: str) -> float:
 
 
 def _show(check: Check) -> None:
-    status = click.style(f"{check.status.value:8}", fg=_COLOURS[check.status])
+    status = click.style(f"{check.status.value:8}", fg=_COLOURS.get(check.status))
     click.echo(f"{status} {check.name:15} {check.detail}")
     if check.fix:
         click.echo(f"{'':24} {'To have it' if check.status is CheckStatus.SKIPPED else 'Fix'}: {check.fix}")

@@ -7,7 +7,8 @@ from typing import Any
 
 import click
 
-from supervise.cli.options import run_options
+from supervise.cli.main import note
+from supervise.cli.run import run_options
 from supervise.errors import SuperviseError
 from supervise.model.durations import parse_duration
 from supervise.platforms import manifests
@@ -49,9 +50,6 @@ def command(
     manifests.check_workload(workload)
     text = manifests.to_yaml(manifests.build_manifests(workload, job, secrets.token_hex(32)))
     if not (job.options.checkpoint_dir and mounts) and job.options.max_requeues is None:
-        click.echo(
-            "[supervise] a replaced pod starts the command over. To resume, add --volume CLAIM:PATH and a "
-            "--checkpoint-dir inside it.",
-            err=True,
-        )
+        remedy = "To resume, add --volume CLAIM:PATH and a --checkpoint-dir inside it."
+        note(f"a replaced pod starts the command over. {remedy}")
     click.echo(text, nl=False)

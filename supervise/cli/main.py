@@ -43,6 +43,10 @@ def main() -> NoReturn:
         os._exit(EXIT_SIGNAL_BASE + 13)
 
 
+def note(text: str) -> None:
+    click.echo(f"[supervise] {text}", err=True)
+
+
 def _learn_secrets() -> None:
     from supervise.parse.masking import learn_secrets
 
@@ -53,5 +57,5 @@ def _fail(message: str, code: int) -> NoReturn:
     from supervise.parse.masking import mask
 
     _learn_secrets()
-    click.echo(f"[supervise] {mask(message)}", err=True)
+    note(mask(message))
     sys.exit(code)

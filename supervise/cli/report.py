@@ -5,6 +5,7 @@ from pathlib import Path
 import click
 import msgspec
 
+from supervise.cli.main import note
 from supervise.errors import SuperviseError
 from supervise.parse.masking import masked_json
 from supervise.report.export import exported
@@ -30,16 +31,13 @@ def command(run_dir: str | None, as_json: bool, markdown: bool, html: Path | Non
         from supervise.report.page import write_run_page
 
         write_run_page(html, summary)
-        click.echo(f"[supervise] wrote {click.format_filename(html)}", err=True)
+        note(f"wrote {click.format_filename(html)}")
     if bundle:
         from supervise.report.bundle import write_bundle
 
         with exported(bundle) as file:
             write_bundle(file, root, summary)
-        name = click.format_filename(bundle)
-        click.echo(
-            f"[supervise] wrote {name}. Secrets are masked by pattern: look inside before you post it.", err=True
-        )
+        note(f"wrote {click.format_filename(bundle)}. Secrets are masked by pattern: look inside before you post it.")
     if as_json:
         click.echo(msgspec.json.format(masked_json(summary)))
     elif markdown:

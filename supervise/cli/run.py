@@ -2,17 +2,26 @@
 
 import os
 import socket
+from collections.abc import Callable
 from typing import Any
 
 import click
 
 from supervise.cli.main import COMMANDS
-from supervise.cli.options import run_options
-from supervise.config import load_options
+from supervise.config import OPTIONS, load_options
 from supervise.errors import SuperviseError
 from supervise.system.guardian import guard
 
 _EPILOG = "\b\nOther commands:\n" + "\n".join(f"  {name:12} {summary}" for name, summary in COMMANDS.items())
+
+
+def run_options(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Pass each option as text or None, by field name; `config.load_options` reads them."""
+    for option in reversed(OPTIONS):
+        is_flag = not option.metavar or None
+        flag = click.option(f"--{option.name}", metavar=option.metavar, is_flag=is_flag, help=option.help_with_default)
+        function = flag(function)
+    return click.option("--config", metavar="FILE", help="A YAML file of these options.")(function)
 
 
 @click.command(

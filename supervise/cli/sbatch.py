@@ -7,7 +7,8 @@ from typing import Any
 
 import click
 
-from supervise.cli.options import run_options
+from supervise.cli.main import note
+from supervise.cli.run import run_options
 from supervise.errors import EXIT_NOT_FOUND, SuperviseError
 from supervise.platforms.batch_script import read_directives, with_defaults, write_script
 from supervise.platforms.job_options import read_job_options
@@ -36,27 +37,23 @@ def command(only_print: bool, sbatch_options: tuple[str, ...], job_command: list
     directives = with_defaults(read_directives(sbatch_options), job, os.environ)
     script = os.fsencode(write_script(directives, job, sys.executable))
     if not job.options.checkpoint_dir and job.options.max_requeues is None:
-        _note("without --checkpoint-dir, the job is requeued at its time limit only if it handles SIGUSR1.")
+        note("without --checkpoint-dir, the job is requeued at its time limit only if it handles SIGUSR1.")
     if only_print:
         for variable in job.secrets:
-            _note(f"the script holds no secrets: export {variable} where you submit it.")
+            note(f"the script holds no secrets: export {variable} where you submit it.")
         click.echo(script, nl=False)
         return 0
 
     # On the command line as well, since SBATCH_* variables beat a script's lines. --export may hold secrets.
     words = [directive.word for directive in directives if directive.name != "--export"]
-    environ = {
-        name: text for name, text in os.environ.items() if name != "SBATCH_EXPORT" or len(words) == len(directives)
-    }
+    environ = os.environ | job.secrets
+    if len(words) < len(directives):
+        environ.pop("SBATCH_EXPORT", None)
     try:
-        return subprocess.run(["sbatch", *words], input=script, env=environ | job.secrets, check=False).returncode
+        return subprocess.run(["sbatch", *words], input=script, env=environ, check=False).returncode
     except OSError as error:
         raise SuperviseError(
             f"sbatch cannot be run: {error.strerror}.",
             "Run this on a SLURM login node, or add --print to see the script.",
             EXIT_NOT_FOUND,
         ) from None
-
-
-def _note(text: str) -> None:
-    click.echo(f"[supervise] {text}", err=True)

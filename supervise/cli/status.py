@@ -7,6 +7,7 @@ from pathlib import Path
 import click
 from rich.live import Live
 
+from supervise.cli.main import note
 from supervise.errors import SuperviseError
 from supervise.monitor.requests import find_live_run, request_dump
 from supervise.parse.masking import printable
@@ -30,7 +31,7 @@ def command(run_dir: str | None, watch: bool, as_json: bool, dump: bool) -> None
         folder = request_dump(find_live_run(run_dir))
         text = read_bytes(folder / (layout.VERDICT if as_json else layout.REPORT)).decode(errors="replace")
         click.echo(text if as_json else printable(text), nl=False)
-        click.echo(f"[supervise] Evidence: {click.format_filename(folder)}", err=True)
+        note(f"Evidence: {click.format_filename(folder)}")
     else:
         _show(find_run(run_dir, live_first=True), watch, as_json)
 

@@ -1,5 +1,6 @@
 """Trials of the node itself: GPUs, disks, the kernel's log and nsys."""
 
+import contextlib
 import os
 import shutil
 import tempfile
@@ -28,12 +29,9 @@ def check_gpus(environ: Mapping[str, str], place: Place, seen_by_torch: int) -> 
         status = CheckStatus.FAILED if seen_by_torch else CheckStatus.SKIPPED
         yield Check("gpus", status, f"there is no {LIBRARY}, so no GPU is watched", fixes.NVML[place])
         return
-    helper = NvmlHelper(environ)
-    try:
-        helper.wait_for(lambda survey: _is_complete(survey, environ), DRIVER_SECONDS)
+    with contextlib.closing(NvmlHelper(environ)) as helper:
+        helper.wait_for(lambda now: bool(now.devices) and all(d.health for d in _visible(now, environ)), DRIVER_SECONDS)
         survey = helper.latest or Survey()
-    finally:
-        helper.close()
     if survey.unreachable and survey.devices:
         yield Check("gpus", CheckStatus.FAILED, "; ".join(survey.unreachable), fixes.BAD_GPU[place])
     if survey.error:
@@ -50,10 +48,6 @@ def check_gpus(environ: Mapping[str, str], place: Place, seen_by_torch: int) -> 
 def _visible(survey: Survey, environ: Mapping[str, str]) -> list[Device]:
     uuids = visible_devices(survey.devices, environ).uuids
     return [device for device in survey.devices if device.uuid in uuids]
-
-
-def _is_complete(survey: Survey, environ: Mapping[str, str]) -> bool:
-    return bool(survey.devices) and all(device.health for device in _visible(survey, environ))
 
 
 def _check_gpu(device: Device, place: Place) -> Check:

@@ -10,8 +10,7 @@ from pathlib import Path
 import msgspec
 
 from supervise.capture.nccl import recorder_environment
-from supervise.capture.pystack import native_threads
-from supervise.capture.stacks import python_stacks
+from supervise.capture.stacks import native_threads, python_stacks
 from supervise.config import Options
 from supervise.doctor import fixes
 from supervise.doctor.check import Check, CheckStatus, Place, last_line
@@ -72,9 +71,8 @@ class TrialRank:
         if records and records.collectives:
             return Check("probe", CheckStatus.OK, "it reports the rank, and dumps the Flight Recorder")
         detail = "it reports the rank, but has no records of gloo's collectives; NCCL's are not tried here"
-        return Check(
-            "probe", CheckStatus.WARNING, detail, "Use torch 2.8 or newer, and do not set TORCH_FR_BUFFER_SIZE=0."
-        )
+        fix = "Use torch 2.8 or newer, and do not set TORCH_FR_BUFFER_SIZE=0."
+        return Check("probe", CheckStatus.WARNING, detail, fix)
 
     def _check_stacks(self, place: Place) -> Check:
         found = python_stacks([Process(self._pid, 0, os.getpid(), "python")], ANSWER_SECONDS).get(self._pid)
@@ -83,9 +81,8 @@ class TrialRank:
         if found and found.problem.startswith("ptrace"):
             return Check("ptrace", CheckStatus.FAILED, "py-spy is not allowed to read a rank", fixes.PTRACE[place])
         detail = found.problem if found else "py-spy gave no answer"
-        return Check(
-            "ptrace", CheckStatus.FAILED, detail, "A new Python needs a new py-spy: pip install --upgrade py-spy"
-        )
+        fix = "A new Python needs a new py-spy: pip install --upgrade py-spy"
+        return Check("ptrace", CheckStatus.FAILED, detail, fix)
 
     def _check_native_threads(self, place: Place) -> Check:
         if not find_program("pystack"):

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from supervise.capture import pystack
+from supervise.capture import stacks
 from supervise.system.procfs import read_stat
 
 WITH_A_NATIVE_THREAD = """
@@ -37,7 +37,7 @@ def answers(process):
 
 
 def test_a_thread_without_python_is_captured_by_name(rank):
-    threads = {thread.id: thread for thread in pystack.native_threads(rank.pid, 120)}
+    threads = {thread.id: thread for thread in stacks.native_threads(rank.pid, 120)}
     assert "wait_for_input" in [frame.function for frame in threads.pop(rank.pid).frames]
     (proxy,) = threads.values()
     assert proxy.name == "NCCL (proxy)" and "pause" in proxy.frames[0].function and "libc" in proxy.frames[0].file
@@ -48,8 +48,8 @@ def test_a_pystack_that_dies_while_attaching_leaves_no_rank_stopped(rank, tmp_pa
     dying = tmp_path / "pystack"
     dying.write_text('#!/bin/sh\nkill -STOP "$4"\nexit 1\n')
     dying.chmod(0o755)
-    monkeypatch.setattr(pystack, "find_program", lambda name: str(dying))
-    assert pystack.native_threads(rank.pid, 60) is None
+    monkeypatch.setattr(stacks, "find_program", lambda name: str(dying))
+    assert stacks.native_threads(rank.pid, 60) is None
     assert answers(rank)
 
 
@@ -57,4 +57,4 @@ def test_a_rank_that_somebody_stopped_stays_stopped(rank):
     rank.send_signal(signal.SIGSTOP)
     while read_stat(rank.pid).state != "T":
         time.sleep(0.01)
-    assert pystack.native_threads(rank.pid, 60) is None and read_stat(rank.pid).state == "T"
+    assert stacks.native_threads(rank.pid, 60) is None and read_stat(rank.pid).state == "T"
