@@ -60,10 +60,11 @@ def extend_history(history: GpuHistory, device: Device, usage: Usage, own: Mappi
     # The first reading is of the time before the job: the driver's own start shows as work.
     busy = (working or activity is GpuActivity.SPINNING) and usage.time > history.first.time
     grown = (usage.memory_used or 0) - (history.first.memory_used or 0)
+    health = device.health if device.health and device.health.time >= history.first.time else None
     return replace(
         history,
         last=usage,
-        first_health=history.first_health or _if_since(device.health, history.first.time),
+        first_health=history.first_health or health,
         newcomers=history.newcomers or bool(usage.processes.keys() - history.strangers),
         own_pids=history.own_pids | ours,
         rank_memory=rank_memory,
@@ -81,10 +82,6 @@ def _blend(average: float | None, value: float | None) -> float | None:
     if average is None or value is None:
         return average or value
     return 0.9 * average + 0.1 * value
-
-
-def _if_since(health: Health | None, time: float) -> Health | None:
-    return health if health and health.time >= time else None
 
 
 def memory_left_behind(history: GpuHistory) -> int:

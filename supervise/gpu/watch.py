@@ -50,9 +50,8 @@ class GpuWatch:
             claims = self._follow(survey, processes)
             ours = [device for device in survey.devices if device.uuid in claims]
             readings = tuple(self._reading(device, claims[device.uuid]) for device in ours)
-        blocked = max(
-            (device.blocked_seconds for device in ours if device.blocked_seconds >= BLOCKED_SECONDS), default=0
-        )
+        waits = (device.blocked_seconds for device in ours)
+        blocked = max((seconds for seconds in waits if seconds >= BLOCKED_SECONDS), default=0)
         if survey.blocked_seconds >= SLOW_START_SECONDS:
             blocked = survey.blocked_seconds
         if blocked:

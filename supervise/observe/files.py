@@ -51,7 +51,7 @@ class FileWatch:
 
     def _read(self, streams: Mapping[str, int]) -> list[Appended]:
         if self._heartbeat:
-            self._feel_heartbeat(self._heartbeat)
+            self._check_heartbeat(self._heartbeat)
         files: dict[tuple[int, int], tuple[str, set[int]]] = {}
         for path, rank in streams.items():
             with log.suppress(OSError):
@@ -69,7 +69,7 @@ class FileWatch:
                 appended.append(Appended(min(ranks) if len(ranks) == 1 else None, data, gap))
         return [piece for piece in appended if piece.data]
 
-    def _feel_heartbeat(self, path: str) -> None:
+    def _check_heartbeat(self, path: str) -> None:
         self.heartbeat_unknown = True
         try:
             # Opening it makes NFS fetch its times anew.

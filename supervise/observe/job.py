@@ -14,8 +14,7 @@ from supervise.judge.wait_state import parting_look
 from supervise.model.capture import Process, Role
 from supervise.model.sample import RankSample, Sample, Work
 from supervise.observe.files import FileWatch
-from supervise.observe.output import OutputWatch
-from supervise.observe.printers import Printer, Printers
+from supervise.observe.output import OutputWatch, Printer, Printers
 from supervise.observe.probes import Probes, ProbeStatus
 from supervise.observe.process_table import ProcessTable
 from supervise.observe.roles import stated_world_size

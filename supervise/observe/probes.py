@@ -74,10 +74,6 @@ class Peer:
         self.reply = b""
         self.owed = False  # it has yet to answer a request
 
-    @property
-    def is_rank(self) -> bool:
-        return self.identity is not None and not self.identity.nested
-
 
 class Probes:
     """Read on the tick: a probe reports once a second, and the socket holds that meanwhile."""
@@ -98,7 +94,7 @@ class Probes:
             self._selector.register(self._listener, selectors.EVENT_READ)
 
     def joined_as(self) -> dict[int, int]:
-        return {pid: peer.identity.rank for pid, peer in self.peers.items() if peer.identity and peer.is_rank}
+        return {pid: who.rank for pid, peer in self.peers.items() if (who := peer.identity) and not who.nested}
 
     def groups_counted_since(self, pid: int, moment: float) -> tuple[str, ...]:
         counted_at = self.peers[pid].counted_at if pid in self.peers else {}
@@ -222,12 +218,11 @@ class Probes:
             peer.identity = message.identity
         elif message.status:
             old, new = peer.status, message.status
-            self.steps_taken += new.updates != old.updates or (
-                None not in (old.step, new.step) and old.step != new.step
-            )
-            risen = (group for group, n in message.status.counters.items() if n > peer.status.counters.get(group, 0))
+            stepped = None not in (old.step, new.step) and old.step != new.step
+            self.steps_taken += stepped or new.updates != old.updates
+            risen = (group for group, n in new.counters.items() if n > old.counters.get(group, 0))
             peer.counted_at |= dict.fromkeys(risen, time.monotonic())
-            peer.status = message.status
+            peer.status = new
         elif message.note is not None:
             self._notes.append((pid, message.note))
         elif message.question is not None:

@@ -78,10 +78,8 @@ class ProcessTable:
 
     def _describe(self, now: float) -> None:
         known = self._entries
-        self._entries = {
-            (stat.pid, stat.started): known.get((stat.pid, stat.started)) or _Entry(stat, now)
-            for stat in self.stats.values()
-        }
+        keys = {(stat.pid, stat.started): stat for stat in self.stats.values()}
+        self._entries = {key: known.get(key) or _Entry(stat, now) for key, stat in keys.items()}
         for stat, entry in zip(self.stats.values(), self._entries.values(), strict=True):
             if entry.asking is None and (now - entry.first_seen < _YOUTH or stat.name != entry.name):
                 entry.name, entry.asking = stat.name, Pending(functools.partial(describe, stat))

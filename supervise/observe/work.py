@@ -2,7 +2,7 @@
 
 import mmap
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from supervise.model.capture import Process, Role
@@ -31,14 +31,9 @@ class Effort(NamedTuple):
     reaped: Work  # children too short-lived to be seen
 
 
-def busiest(works: Iterable[Work]) -> Work:
+def busiest(works: Sequence[Work]) -> Work:
     """Unknown where any one is, unless another is plainly at work."""
-    cpus: list[float | None] = [0.0]
-    rates: list[float | None] = [0.0]
-    for work in works:
-        cpus.append(work.cpu)
-        rates.append(work.data)
-    return Work(_highest(cpus), _highest(rates))
+    return Work(_highest([work.cpu for work in works]), _highest([work.data for work in works]))
 
 
 def _highest(readings: list[float | None]) -> float | None:
