@@ -83,13 +83,9 @@ def _without_any(saves: Sequence[Judged], ignored: tuple[str, ...]) -> Choice:
     """Only a first save that got no further than its folder is given up for a start from scratch."""
     if not saves:
         return Choice(ignored=ignored)
-    if (
-        len(saves) == 1
-        and saves[0].state is State.TORN
-        and not saves[0].contents.sizes
-        and _may_move(saves[0], saves[0])
-    ):
-        return Choice(None, 0.0, (saves[0].record(""),), (saves[0].path,))
+    first = saves[0]
+    if len(saves) == 1 and first.state is State.TORN and not first.contents.sizes and _may_move(first, first):
+        return Choice(passed_over=(first.record(""),), to_set_aside=(first.path,))
     reasons = "; ".join(f"{one.path}: {one.reason}" for one in saves[:3])
     counted = "its only checkpoint is not" if len(saves) == 1 else f"none of its {len(saves)} checkpoints is"
     remedy = (

@@ -115,5 +115,11 @@ def find_damage(contents: Contents, also_needed: Iterable[str] = ()) -> str:
     return problems[0] + more if problems else ""
 
 
+def assess(contents: Contents, also_needed: Iterable[str], reason: str, state: State = State.COMPLETE) -> Assessment:
+    """Torn if anything is broken or missing. Otherwise `state`, for `reason`."""
+    damage = find_damage(contents, also_needed)
+    return Assessment(State.TORN, damage) if damage else Assessment(state, reason)
+
+
 def count_files(contents: Contents) -> str:
     return "its file is whole" if len(contents.sizes) == 1 else f"its {len(contents.sizes)} files are whole"

@@ -50,7 +50,10 @@ class _Search:
         files, folders, aliases = set(), set(), set()
         with os.scandir(path) as entries:
             for entry in entries:
-                self._count()
+                self._entries += 1
+                if self._entries > MAX_ENTRIES:
+                    remedy = "Name the folder that the job saves its checkpoints in."
+                    raise SuperviseError(f"{self._root} holds over {MAX_ENTRIES:,} files and folders.", remedy)
                 if entry.name.startswith("._"):
                     continue
                 if entry.is_symlink() and self._is_alias(entry.path):
@@ -60,14 +63,6 @@ class _Search:
                 elif entry.is_dir():
                     folders.add(entry.name)
         return Folder(path, frozenset(files), frozenset(folders), frozenset(aliases))
-
-    def _count(self) -> None:
-        self._entries += 1
-        if self._entries > MAX_ENTRIES:
-            raise SuperviseError(
-                f"{self._root} holds over {MAX_ENTRIES:,} files and folders.",
-                "Name the folder that the job saves its checkpoints in.",
-            )
 
     def _is_alias(self, link: str) -> bool:
         """A link such as `last.ckpt`, to something that is found under its own name; or a loop."""
@@ -170,9 +165,7 @@ def _shows_an_experiment(name: str) -> bool:
 
 def _holds_known(folder: Folder, name: str) -> bool:
     path = os.path.join(folder.path, name)
-    try:
+    with log.suppress(OSError):
         inner = Folder(path, frozenset(os.listdir(path)), frozenset())
-    except OSError:
-        log.note_error()
-        return False
-    return any(format.claims_folder(inner) for format in FORMATS.values())
+        return any(format.claims_folder(inner) for format in FORMATS.values())
+    return False

@@ -33,11 +33,8 @@ def resume_arguments(template: str | None, checkpoint: Checkpoint) -> tuple[str,
 def path_in_command(template: str | None, command: Sequence[str], chosen: str) -> str | None:
     """A checkpoint that is there, and that the command itself says to go on from."""
     series = names.series_of(os.path.realpath(chosen))
-    named = [
-        path
-        for path, resumes in saves_in_command(command)
-        if resumes or names.series_of(os.path.realpath(path)) == series
-    ]
+    saves = saves_in_command(command)
+    named = [path for path, resumes in saves if resumes or names.series_of(os.path.realpath(path)) == series]
     return next(filter(os.path.exists, (_value_of_flag(template, command) or "", *named)), None)
 
 

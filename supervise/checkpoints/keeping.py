@@ -6,9 +6,10 @@ import time
 from collections.abc import Sequence
 
 from supervise import log
-from supervise.checkpoints import names, reading
+from supervise.checkpoints import names
 from supervise.checkpoints.choosing import Choice
 from supervise.checkpoints.lineage import Kept, remove_and_prune
+from supervise.checkpoints.reading import file_states
 from supervise.checkpoints.set_aside import make_place, move_aside
 
 LARGEST_COPY = 2 << 30
@@ -16,7 +17,7 @@ LARGEST_COPY = 2 << 30
 
 def keep(root: str, choice: Choice, paths: Sequence[str]) -> Kept | None:
     """Hard links outlast a deletion. A file with no number will be saved over, so a small one is copied."""
-    sizes = {path: _size(os.path.join(root, path)) for path in paths}
+    sizes = {path: sum(size for _, size, _ in file_states(os.path.join(root, path))) for path in paths}
     # A script that deletes its old save to make room for the next must find that room.
     if choice.chosen is None or shutil.disk_usage(root).free < 2 * sum(sizes.values()):
         return None
@@ -39,12 +40,6 @@ def keep(root: str, choice: Choice, paths: Sequence[str]) -> Kept | None:
     return kept
 
 
-def _size(path: str) -> int:
-    if not os.path.isdir(path):
-        return os.path.getsize(path)
-    return sum(status.st_size for _, status in reading.files_below(path) if status)
-
-
 def is_superseded(kept: Kept, now: Choice) -> bool:
     """By itself, untouched, or by a complete save that has got further."""
     old, new = kept.checkpoint, now.chosen
@@ -59,13 +54,8 @@ def is_superseded(kept: Kept, now: Choice) -> bool:
 
 def is_untouched(root: str, kept: Kept) -> bool:
     with log.suppress(OSError):
-        return all(_state(os.path.join(root, path)) == _state(place) for path, place in kept.places.items())
+        return all(file_states(os.path.join(root, path)) == file_states(place) for path, place in kept.places.items())
     return False
-
-
-def _state(path: str) -> object:
-    found = reading.files_below(path) if os.path.isdir(path) else [("", os.stat(path))]
-    return sorted((name, status.st_size, status.st_mtime_ns) for name, status in found if status)
 
 
 def drop(kept: Kept) -> None:

@@ -36,6 +36,12 @@ def files_below(folder: str, depth: int = MAX_DEPTH) -> Iterator[tuple[str, os.s
             yield from ((f"{entry.name}/{name}", found) for name, found in files_below(entry.path, depth - 1))
 
 
+def file_states(path: str) -> list[tuple[str, int, int]]:
+    """The name, size and time of each file of a checkpoint, which may itself be a file."""
+    found = files_below(path) if os.path.isdir(path) else [("", os.stat(path))]
+    return sorted((name, status.st_size, status.st_mtime_ns) for name, status in found if status)
+
+
 def read_folder(folder: str, contents: Contents) -> None:
     """Check every file of a kind that can be checked."""
     for name, status in files_below(folder):

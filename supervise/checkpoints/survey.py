@@ -39,7 +39,7 @@ def survey(root: str, candidates: Sequence[Candidate], everything: bool) -> List
 
 def _read_by_step(root: str, series: list[Candidate], read: dict[Candidate, Contents]) -> list[Candidate]:
     """Where names do not tell the order, add the highest steps to `read`, or else all. Returns the newest first."""
-    guesses = {candidate: _guess_step(os.path.join(root, candidate.path)) for candidate in series}
+    guesses = {candidate: torch_save.guess_step(os.path.join(root, candidate.path)) for candidate in series}
     series = sorted(series, key=lambda candidate: guesses[candidate] or 0, reverse=True)
     for wanted in (series[:SHORTLIST], series):
         read |= {candidate: read_contents(root, candidate) for candidate in wanted if candidate not in read}
@@ -49,29 +49,19 @@ def _read_by_step(root: str, series: list[Candidate], read: dict[Candidate, Cont
     return series
 
 
-def _guess_step(path: str) -> int | None:
-    with log.suppress(OSError):
-        return torch_save.guess_step(path)
-    return None
-
-
 def newest_of_each_series(root: str, candidates: Sequence[Candidate]) -> list[str]:
     return [candidate.path for series in _by_series(candidates) for candidate in _shortlist(root, series)]
 
 
 def fingerprint(root: str, candidates: Sequence[Candidate]) -> str:
     """Equal on nodes that share a filesystem, so that only one of them has to read it."""
-    seen = [
-        candidates,
-        [(path, _files_of(os.path.join(root, path))) for path in newest_of_each_series(root, candidates)],
-    ]
-    return hashlib.sha256(repr(seen).encode()).hexdigest()[:16]
+    newest = [(path, _files_of(os.path.join(root, path))) for path in newest_of_each_series(root, candidates)]
+    return hashlib.sha256(repr([candidates, newest]).encode()).hexdigest()[:16]
 
 
 def _files_of(path: str) -> object:
     try:
-        found = reading.files_below(path) if os.path.isdir(path) else [("", os.stat(path))]
-        return sorted((name, status.st_size, status.st_mtime_ns) for name, status in found if status)
+        return reading.file_states(path)
     except OSError as error:
         return error.errno
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from supervise import log
 from supervise.checkpoints import names, reading
 from supervise.system.deadline import Pending
+from supervise.system.procfs import all_pids
 
 # A save may pause for this long and still count as writing: with a file open, and between two files.
 QUIET_WHILE_OPEN = 10.0
@@ -27,11 +28,9 @@ class OpenFile(NamedTuple):
 
 def open_files(pids: Iterable[int], under: str = "") -> Iterator[OpenFile]:
     for pid in pids:
-        try:
+        descriptors = []
+        with log.suppress(OSError):
             descriptors = os.listdir(f"/proc/{pid}/fd")
-        except OSError:
-            log.note_error()
-            continue
         for number in descriptors:
             with log.suppress(OSError, ValueError, IndexError):
                 path = os.readlink(f"/proc/{pid}/fd/{number}")
@@ -45,7 +44,7 @@ def find_writer(root: str, paths: Iterable[str]) -> OpenFile | None:
     """Any process of this host that has a file of one of these checkpoints open for writing."""
     real = os.path.realpath(root)
     prefixes = tuple(os.path.normpath(os.path.join(real, path)) + "/" for path in paths)
-    pids = (int(name) for name in os.listdir("/proc") if name.isdigit()) if prefixes else ()
+    pids = sorted(all_pids()) if prefixes else ()
     for file in open_files(pids, real):
         if file.writable and f"{file.path}/".startswith(prefixes) and _is_saved_state(real, file.path):
             return file

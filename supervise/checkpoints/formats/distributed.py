@@ -4,7 +4,7 @@ import os
 import re
 
 from supervise.checkpoints import files, reading
-from supervise.checkpoints.contents import Assessment, Contents, Folder, Format, State, count_files, find_damage
+from supervise.checkpoints.contents import Assessment, Contents, Folder, Format, assess, count_files
 from supervise.parse import pickles
 
 _METADATA = r"(?:__\d+)?\.metadata"
@@ -49,9 +49,8 @@ def judge(contents: Contents, before: Contents | None) -> Assessment:
     each_rank = reading.need_every_rank(r"__(\d+)\.metadata", "__{}.metadata", contents)
     if before and each_rank:
         each_rank += [match[0] for match in reading.matching(_METADATA, before)]
-    if damage := find_damage(contents, each_rank if described else [".metadata"]):
-        return Assessment(State.TORN, damage)
-    return Assessment(State.COMPLETE, f".metadata was written last, and {count_files(contents)}")
+    needed = each_rank if described else [".metadata"]
+    return assess(contents, needed, f".metadata was written last, and {count_files(contents)}")
 
 
 FORMAT = Format("dcp", read_shards, judge, claims)

@@ -3,7 +3,7 @@
 import os
 
 from supervise.checkpoints import reading
-from supervise.checkpoints.contents import Assessment, Contents, Folder, Format, State, count_files, find_damage
+from supervise.checkpoints.contents import Assessment, Contents, Folder, Format, State, assess, count_files
 from supervise.checkpoints.formats import deepspeed, distributed, torch_save
 
 
@@ -29,9 +29,7 @@ def judge(contents: Contents, before: Contents | None) -> Assessment:
         if finding.state is State.COMPLETE and torch_save.NO_OPTIMIZER in contents.traits:
             return Assessment(State.WEIGHTS_ONLY, "it was saved without optimizer state (save_weights_only)")
         return finding
-    if damage := find_damage(contents, deepspeed.missing_parts(contents) or [".metadata", "meta.pt"]):
-        return Assessment(State.TORN, damage)
-    return Assessment(State.COMPLETE, count_files(contents))
+    return assess(contents, deepspeed.missing_parts(contents) or [".metadata", "meta.pt"], count_files(contents))
 
 
 FORMAT = Format(torch_save.LIGHTNING, read, judge, claims_folder, lambda name: name.endswith(".ckpt"))

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 
 from supervise.checkpoints import files, names, reading
-from supervise.checkpoints.contents import Assessment, Contents, Format, State, count_files, find_damage
+from supervise.checkpoints.contents import Assessment, Contents, Format, State, assess, count_files, find_damage
 from supervise.checkpoints.formats import distributed, torch_save
 
 _CHECKED = (*files.TORCH_SUFFIXES, *files.SHARED_SUFFIXES, ".safetensors")
@@ -15,9 +15,7 @@ _RESULT = re.compile(r"eval|metric|result|score|sample|pred|log", re.I)  # may b
 
 
 def judge_marked(contents: Contents, before: Contents | None) -> Assessment:
-    if damage := find_damage(contents):
-        return Assessment(State.TORN, damage)
-    return Assessment(State.COMPLETE, f"it has the marker file, and {count_files(contents)}")
+    return assess(contents, (), f"it has the marker file, and {count_files(contents)}")
 
 
 def read_folder(path: str, contents: Contents) -> None:

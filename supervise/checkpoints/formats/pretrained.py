@@ -3,7 +3,7 @@
 import re
 
 from supervise.checkpoints import names, reading
-from supervise.checkpoints.contents import Assessment, Contents, Folder, Format, State, find_damage
+from supervise.checkpoints.contents import Assessment, Contents, Folder, Format, State, assess
 
 WEIGHTS = r"(?:[^/]+/)?(?:adapter_|pytorch_|diffusion_pytorch_)?model(?:\.\w+)?(?:-\d+-of-\d+)?\.(?:safetensors|bin)"
 
@@ -22,9 +22,8 @@ def _only_text(folder: Folder) -> bool:
 
 
 def judge(contents: Contents, before: Contents | None) -> Assessment:
-    if damage := find_damage(contents, [] if reading.matching(WEIGHTS, contents) else ["model.safetensors"]):
-        return Assessment(State.TORN, damage)
-    return Assessment(State.WEIGHTS_ONLY, "it holds weights and no optimizer state")
+    needed = [] if reading.matching(WEIGHTS, contents) else ["model.safetensors"]
+    return assess(contents, needed, "it holds weights and no optimizer state", State.WEIGHTS_ONLY)
 
 
 FORMAT = Format("pretrained", lambda path, contents: None, judge, claims)

@@ -75,7 +75,9 @@ def _note_keys(data: bytes, contents: Contents) -> None:
 
 def guess_step(path: str) -> int | None:
     """A search for the bytes of a step's key and value, many times quicker than a scan. Check it before use."""
-    data = files.read_leading_pickle(path, 1 << 20)
+    data = b""
+    with log.suppress(OSError):
+        data = files.read_leading_pickle(path, 1 << 20)
     for key in _STEP_KEYS:
         literal = re.escape(b"X" + len(key).to_bytes(4, "little") + key.encode())
         if not (first := re.search(literal + rb"(q.|r....)", data, re.S)):

@@ -4,7 +4,7 @@ import os
 import re
 
 from supervise.checkpoints import files, reading
-from supervise.checkpoints.contents import Assessment, Contents, Folder, Format, State, count_files, find_damage
+from supervise.checkpoints.contents import Assessment, Contents, Folder, Format, State, assess, count_files
 from supervise.checkpoints.formats import deepspeed, distributed, pretrained
 from supervise.parse import pickles
 
@@ -49,9 +49,7 @@ def judge(contents: Contents, before: Contents | None) -> Assessment:
     optimizer, rng = sharded or reading.matching(_OPTIMIZER, contents), reading.matching(_RNG, contents)
     bare = STATE in contents.sizes and not optimizer and not rng and "scheduler.pt" not in contents.sizes
     if (bare and "full" not in contents.traits) or "model-only" in contents.traits:
-        if damage := find_damage(contents, [STATE]):
-            return Assessment(State.TORN, damage)
-        return Assessment(State.WEIGHTS_ONLY, "it was saved without optimizer state (save_only_model)")
+        return assess(contents, [STATE], "it was saved without optimizer state (save_only_model)", State.WEIGHTS_ONLY)
 
     needed = [STATE, *deepspeed.missing_parts(contents)]
     needed += reading.need_every_rank(r"rng_state_(\d+)\.pth", "rng_state_{}.pth", contents)
@@ -63,9 +61,7 @@ def judge(contents: Contents, before: Contents | None) -> Assessment:
             needed.append("model.safetensors")
     needed += [] if optimizer else ["optimizer.pt"]
     needed += [] if rng or "ranks-known" in contents.traits else ["rng_state.pth"]
-    if damage := find_damage(contents, needed):
-        return Assessment(State.TORN, damage)
-    return Assessment(State.COMPLETE, f"it has {STATE}, the optimizer and each rank's RNG, and {count_files(contents)}")
+    return assess(contents, needed, f"it has {STATE}, the optimizer and each rank's RNG, and {count_files(contents)}")
 
 
 FORMAT = Format("trainer", read, judge, claims)
