@@ -3,7 +3,6 @@
 import json
 import os
 from collections.abc import Mapping
-from typing import Any
 
 from supervise import log
 from supervise.errors import SuperviseError
@@ -21,6 +20,7 @@ DEFAULT_GRACE = 30.0
 DEFAULT_LOG = "/dev/termination-log"
 MAX_MESSAGE_BYTES = 4096  # the kubelet keeps only this much, from the end
 
+_MESSAGE_FIELDS = ("summary", "culprit_ranks", "culprit_hosts", "where", "first_error", "next_steps")
 _CAUSE_OF_ENDING = {
     EndKind.SIGNALLED: Cause.PREEMPTED,
     EndKind.EXPIRING: Cause.PREEMPTED,
@@ -74,14 +74,7 @@ def termination_message(run: Run, verdict: Verdict | None, exit_code: int) -> by
         cause = _CAUSE_OF_ENDING.get(ending.kind, Cause.UNKNOWN) if ending else Cause.UNKNOWN
         verdict = Verdict(cause=cause, summary=(ending and ending.reason) or f"The job ended with code {exit_code}.")
     verdict = mask_record(verdict)
-    fields: dict[str, Any] = {
-        "summary": verdict.summary,
-        "culprit_ranks": verdict.culprit_ranks,
-        "culprit_hosts": verdict.culprit_hosts,
-        "where": verdict.where,
-        "first_error": verdict.first_error,
-        "next_steps": verdict.next_steps,
-    }
+    fields = {name: getattr(verdict, name) for name in _MESSAGE_FIELDS}
     head = {"schema": 1, "exit_code": exit_code, "cause": verdict.cause.value, "confidence": verdict.confidence}
     while len(message := json.dumps(head | fields).encode()) > MAX_MESSAGE_BYTES:
         longest = max(fields, key=lambda name: len(json.dumps(fields[name])))

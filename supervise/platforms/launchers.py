@@ -71,7 +71,8 @@ def launcher_hint(launcher: Launcher, environ: Mapping[str, str]) -> Hint:
     if launcher.name == "deepspeed":
         hint = _hint(settings, "num_nodes", "node_rank", "master_addr", "master_port")
         if hint.nnodes is None and hint.node_rank is not None:
-            return hint._replace(nnodes=_count_hosts(settings.get("hostfile") or settings.get("H")))
+            hostfile = _read_text(settings.get("hostfile") or settings.get("H") or "/job/hostfile")
+            return hint._replace(nnodes=len(re.findall(r"(?m)^[^#\n]{1,300}\sslots=", hostfile)) or None)
         return hint
     return Hint()
 
@@ -161,10 +162,6 @@ def _accelerate_config(path: str | None, environ: Mapping[str, str]) -> dict[str
     keys = "num_machines|machine_rank|main_process_ip|main_process_port"
     pairs = re.findall(rf"""\b({keys})["']?[ \t]*:[ \t]*["']?([\w.:-]+)""", re.sub("#.*", "", text))
     return {key: value for key, value in pairs if value != "null"}
-
-
-def _count_hosts(hostfile: str | None) -> int | None:
-    return len(re.findall(r"(?m)^[^#\n]{1,300}\sslots=", _read_text(hostfile or "/job/hostfile"))) or None
 
 
 def _read_text(path: str) -> str:

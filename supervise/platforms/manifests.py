@@ -64,20 +64,16 @@ def build_manifests(workload: Workload, job: JobOptions, secret: str) -> list[Ma
     secrets = {"SUPERVISE_SECRET": secret, **job.secrets}
     # Pods must resolve each other before any is ready.
     service = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": pods}
-    return [
-        {"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "stringData": secrets},
-        {"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": service},
-        {
-            "apiVersion": "networking.k8s.io/v1",
-            "kind": "NetworkPolicy",
-            "metadata": metadata,
-            "spec": _fence(pods, job),
-        },
-        {"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": _job(workload, job, pods, [*secrets])},
-    ]
+    bodies: tuple[tuple[str, str, Manifest], ...] = (
+        ("v1", "Secret", {"stringData": secrets}),
+        ("v1", "Service", {"spec": service}),
+        ("networking.k8s.io/v1", "NetworkPolicy", {"spec": _network_policy(pods, job)}),
+        ("batch/v1", "Job", {"spec": _job(workload, job, pods, [*secrets])}),
+    )
+    return [{"apiVersion": version, "kind": kind, "metadata": metadata} | body for version, kind, body in bodies]
 
 
-def _fence(pods: Mapping[str, str], job: JobOptions) -> Manifest:
+def _network_policy(pods: Mapping[str, str], job: JobOptions) -> Manifest:
     """NCCL and gloo pick their ports at random, so all are open between the job's pods, and none to others."""
     ingress: list[Manifest] = [{"from": [{"podSelector": {"matchLabels": pods}}]}]
     if job.options.http and not _is_loopback(job.options.http[0]):

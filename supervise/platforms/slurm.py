@@ -1,9 +1,11 @@
 """Running in a SLURM job: pass on its warning, stop in time, and requeue."""
 
 import os
+import re
 import signal
 import time
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 
 from supervise import log
 from supervise.config import Options
@@ -13,12 +15,12 @@ from supervise.model.decision import Ending, EndKind
 from supervise.model.durations import format_duration
 from supervise.model.run import Run
 from supervise.model.verdict import Cause, Verdict
-from supervise.platforms import requeue
+from supervise.platforms import requeue, slurm_environment
 from supervise.platforms.base import Platform
 from supervise.platforms.scontrol import Controller, JobState, SlurmError
-from supervise.platforms.slurm_environment import Allocation, reachable_by_peers, script_has_other_work
-from supervise.platforms.slurm_signals import WARNING_SIGNALS, warn_ranks, wide_reach
+from supervise.platforms.slurm_environment import Allocation
 from supervise.system.deadline import Pending, call_within
+from supervise.system.procfs import handled_signals
 
 KILL_WAIT = 30.0  # SLURM's default
 PREEMPTION_CHECK = 2.0  # the longest that a SIGTERM waits for the controller to say why it came
@@ -26,20 +28,45 @@ LAST_MOMENT = 5.0  # a save may hold up the stop until this long before the limi
 DEPUTY_WAITS = 3.0
 ASK_AGAIN_AFTER = 5.0
 _HARDWARE_CAUSES = (Cause.GPU_FAULT, Cause.DEVICE_STALL, Cause.NODE_LOST)
+WARNING_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
+# With proctrack/cgroup, the default, a step's signals go to its tasks alone.
+EVERY_PROCESS, PROCESS_GROUP = "linuxproc", "pgid"
+
+
+def wide_reach(environ: Mapping[str, str]) -> str | None:
+    """EVERY_PROCESS or PROCESS_GROUP, where the launcher and the ranks get what is sent to a task."""
+    config = b""
+    with log.suppress(OSError):
+        config = call_within(2, Path(environ.get("SLURM_CONF") or "/etc/slurm/slurm.conf").read_bytes)
+    named = re.findall(rb"(?im)^[ \t]*ProctrackType[ \t]*=[ \t]*(?:proctrack/)?(\w+)", config)
+    reach = named[-1].decode().lower() if named else None
+    return reach if reach in (EVERY_PROCESS, PROCESS_GROUP) else None
+
+
+def warn_ranks(processes: Sequence[Process], numbers: Sequence[int], reach: str | None) -> int:
+    """Give each rank the first of these signals that it has a handler for. Returns how many have one."""
+    ranks = [process for process in processes if process.role is Role.RANK and not process.name.startswith("nsys")]
+    return sum(_warn_rank(rank.pid, numbers, reach) for rank in ranks)
+
+
+def _warn_rank(pid: int, numbers: Sequence[int], reach: str | None) -> bool:
+    handled = handled_signals(pid) or ()
+    number = next((number for number in numbers if number in handled), None)
+    with log.suppress(OSError):
+        # A second signal could break into the save that the first began.
+        has_heard = reach == EVERY_PROCESS or (reach == PROCESS_GROUP and os.getpgid(pid) == os.getpgid(os.getppid()))
+        if number is not None and not has_heard:
+            os.kill(pid, number)
+        return number is not None
+    return False
 
 
 class Slurm(Platform):
     """Every supervisor passes the warning to its ranks; node 0 picks the moment to stop, and requeues."""
 
-    def __init__(
-        self,
-        plain: Platform,
-        allocation: Allocation,
-        options: Options,
-        environ: Mapping[str, str],
-    ) -> None:
+    def __init__(self, plain: Platform, allocation: Allocation, options: Options, environ: Mapping[str, str]) -> None:
         run_dir = allocation.run_dir(plain.topology, plain.command)
-        topology = reachable_by_peers(plain.topology, allocation, environ)
+        topology = slurm_environment.reachable_by_peers(plain.topology, allocation, environ)
         super().__init__(topology, plain.command, plain.environment, run_dir, KILL_WAIT)
         self._allocation, self._options, self._environ = allocation, options, environ
         self.merges_output = allocation.step is not None
@@ -57,16 +84,10 @@ class Slurm(Platform):
             for number in WARNING_SIGNALS:
                 signal.signal(number, signal.SIG_IGN)
         if self.topology.nnodes > 1 and allocation.step is not None and not environ.get("SUPERVISE_SECRET"):
-            self.secret = self._find_secret(environ)
-
-    def _find_secret(self, environ: Mapping[str, str]) -> str | None:
-        from supervise.platforms.slurm_environment import secret_from_home  # hmac loads OpenSSL
-
-        try:
-            return call_within(10, lambda: secret_from_home(environ, self.topology.run_id))
-        except OSError as error:
-            log.info(f"no secret could be made for this job ({error}). Export SUPERVISE_SECRET before srun.")
-            return None
+            try:
+                self.secret = call_within(10, lambda: slurm_environment.secret_from_home(environ, self.topology.run_id))
+            except OSError as error:
+                log.info(f"no secret could be made for this job ({error}). Export SUPERVISE_SECRET before srun.")
 
     def on_signal(self, number: int, processes: Sequence[Process]) -> bool:
         if not self._allocation.unattended:
@@ -144,9 +165,8 @@ class Slurm(Platform):
     def finish(self, run: Run, verdict: Verdict | None, exit_code: int) -> int:
         ending = run.attempts[-1].ending if run.attempts else None
         kind, told = ending.kind if ending else None, bool(self._told)
-        if not self._allocation.unattended or not (
-            told or exit_code == EXIT_RETRY_ELSEWHERE or kind in (EndKind.SIGNALLED, EndKind.CRASHED)
-        ):
+        may_requeue = told or exit_code == EXIT_RETRY_ELSEWHERE or kind in (EndKind.SIGNALLED, EndKind.CRASHED)
+        if not self._allocation.unattended or not may_requeue:
             return exit_code
         if self.topology.node_rank == 1 and kind is EndKind.NODE_LOST:
             time.sleep(DEPUTY_WAITS)  # the lost one may be node 0; if not, it requeues first
@@ -182,7 +202,7 @@ class Slurm(Platform):
     def _has_other_work(self) -> bool:
         if self._allocation.tasks > self.topology.nnodes or self._controller.steps() - {self._allocation.step}:
             return True
-        return not self._allocation.whole_task and script_has_other_work(self._environ)
+        return not self._allocation.whole_task and slurm_environment.script_has_other_work(self._environ)
 
     def _faulty_hosts(self, ending: Ending | None, verdict: Verdict | None) -> tuple[str, ...]:
         if ending and ending.hosts:

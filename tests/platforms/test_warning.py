@@ -7,7 +7,7 @@ import sys
 from supervise.config import Options
 from supervise.model.capture import Process, Role
 from supervise.platforms.detect import detect
-from supervise.platforms.slurm_signals import EVERY_PROCESS, warn_ranks, wide_reach
+from supervise.platforms.slurm import EVERY_PROCESS, warn_ranks, wide_reach
 from tests.platforms.rig import until
 
 LISTENS = (
