@@ -5,22 +5,13 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
+from supervise.cluster import messages
 from supervise.cluster.absence import NEVER, Absence, Motion, weigh
 from supervise.cluster.endings import AT_ONCE, Node, nodes_lost
 from supervise.cluster.intervals import Stopwatch
 from supervise.cluster.member import MAX_NODES_JOURNALLED_WHOLE, VERDICT, Member, MemberConfig, QuestionState, end_with
 from supervise.cluster.merging import BUSY, hold_peaks
-from supervise.cluster.messages import (
-    LEADER_STATE_KEY,
-    LeaderState,
-    NodeState,
-    PayloadHeader,
-    Welcome,
-    answer_key,
-    node_state_key,
-    payload_key,
-    welcome_key,
-)
+from supervise.cluster.messages import LEADER_STATE_KEY, LeaderState, NodeState, PayloadHeader, Welcome
 from supervise.cluster.packing import Packer
 from supervise.model.decision import Action, Decision, EndKind
 from supervise.model.sample import Sample
@@ -63,19 +54,19 @@ class Follower(Member):
         self._sequence += 1
         writes = {}
         if self.asking and self._leader_state.session and now - self._payload_sent_at >= self.intervals.unheard:
-            key = payload_key(self.node.number)
+            key = messages.payload_key(self.node.number)
             header = PayloadHeader(self._leader_state.session, self.nonce, self.asking, self._sequence)
             writes[key], self._payload_sent_at = self.signer.wrap(key, header, self._payload), now
         self._sent_at, self._news, self._farewell_written = now, False, self.left
-        key = node_state_key(self.node.number)
+        key = messages.node_state_key(self.node.number)
         return writes | {key: self.signer.wrap(key, self._node_state(now))}
 
     def reads(self) -> list[str]:
-        keys = [] if self._in_contact(self._awake.read_at) else [welcome_key(self.node.number)]
+        keys = [] if self._in_contact(self._awake.read_at) else [messages.welcome_key(self.node.number)]
         if self._leader_state.session:
             keys.append(LEADER_STATE_KEY)
         if self.asking in self._leader_state.answered and self.asking and self.answer is None:
-            keys.append(answer_key(self.asking.name))
+            keys.append(messages.answer_key(self.asking.name))
         return keys
 
     def receive(self, values: Mapping[str, bytes], now: float) -> None:
@@ -86,7 +77,7 @@ class Follower(Member):
                 continue
             if key == LEADER_STATE_KEY:
                 self._take_leader_state(value, now)
-            elif key == welcome_key(self.node.number):
+            elif key == messages.welcome_key(self.node.number):
                 self._take_welcome(key, value, now)
             else:
                 self._take_answer(key, value)
@@ -164,9 +155,8 @@ class Follower(Member):
             return self._judge(replace(sample, ending=ending), ())
         # Only ranks that wait for their peers, in a job that stopped when node 0 fell silent, show that it is lost.
         waiting = any(rank.look and rank.look.waiting for rank in sample.ranks)
-        if not (met and waiting and absence.explains_a_stall):
-            return self._judge(replace(sample, blind=True), ())
-        if not self._is_silent_for(STALL_TIMEOUT_FACTOR * self.intervals.lost):
+        overdue = self._is_silent_for(STALL_TIMEOUT_FACTOR * self.intervals.lost)
+        if not (met and waiting and absence.explains_a_stall and overdue):
             return self._judge(replace(sample, blind=True), ())
         return self._judge(replace(sample, others=BUSY) if absence is Absence.IN_A_LULL else sample, (self._leader,))
 
@@ -211,11 +201,8 @@ class Follower(Member):
             self.signer.ignore("replayed", key)
             return
         # A new node 0 belongs to the next job, unless this one went on with it, as under an elastic launcher.
-        if (
-            self._leader_state.running
-            and self._samples
-            and self._motion.counted_at <= self._heard_at + self.intervals.unheard
-        ):
+        went_on = self._motion.counted_at > self._heard_at + self.intervals.unheard
+        if self._leader_state.running and self._samples and not went_on:
             self.signer.forget(key)
             return
         self._former_sessions.add(self._leader_state.session)
@@ -248,10 +235,8 @@ class Follower(Member):
         topic, leader_state = self.asking, self._leader_state
         if not topic or topic in leader_state.answered:
             return False
-        if any(
-            done.name == topic.name and (done.round, done.number) > (topic.round, topic.number)
-            for done in leader_state.answered
-        ):
+        answered = ((done.round, done.number) for done in leader_state.answered if done.name == topic.name)
+        if any(done > (topic.round, topic.number) for done in answered):
             return True
         if self.outcome or topic.name == VERDICT:
             return leader_state.left or leader_state.round > topic.round

@@ -30,10 +30,6 @@ def open_coordinator(topology: Topology, options: Options, environ: Mapping[str,
             f"Node {topology.node_rank} is not among {topology.nnodes} nodes.",
             f"Give a --node-rank from 0 to {topology.nnodes - 1}.",
         )
-    return _join_many(topology, options, environ)
-
-
-def _join_many(topology: Topology, options: Options, environ: Mapping[str, str]) -> Coordinator:
     from supervise.cluster.endings import Node
     from supervise.cluster.follower import Follower
     from supervise.cluster.intervals import intervals_for
@@ -46,15 +42,8 @@ def _join_many(topology: Topology, options: Options, environ: Mapping[str, str])
     secret = environ.get("SUPERVISE_SECRET", "").strip()  # one read from a file may keep its newline on some nodes
     intervals = intervals_for(topology.nnodes, options.policy)
     node = Node(topology.node_rank, os.uname().nodename)
-    setting = MemberConfig(
-        node,
-        topology.nnodes,
-        os.urandom(12).hex(),
-        options.policy,
-        intervals,
-        MessageSigner(secret, topology, log.info),
-        log.info,
-    )
+    signer = MessageSigner(secret, topology, log.info)
+    setting = MemberConfig(node, topology.nnodes, os.urandom(12).hex(), options.policy, intervals, signer, log.info)
     member = Follower(setting, time.monotonic()) if node.number else Leader(setting, time.monotonic())
     if not topology.coordinator:
         give_up(member, "node 0's address is not known", NO_ADDRESS_REMEDY)

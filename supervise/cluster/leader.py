@@ -5,22 +5,12 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
+from supervise.cluster import messages
 from supervise.cluster.absence import NEVER, Absence
 from supervise.cluster.endings import AT_ONCE, Node, for_all_nodes, name_nodes, nodes_lost, prevailing
 from supervise.cluster.member import MAX_NODES_JOURNALLED_WHOLE, VERDICT, Member, MemberConfig, QuestionState, end_with
 from supervise.cluster.merging import as_if_stopped, as_last_seen, hold_peaks, merge_nodes
-from supervise.cluster.messages import (
-    LEADER_STATE_KEY,
-    LeaderState,
-    Order,
-    PayloadHeader,
-    Topic,
-    Welcome,
-    answer_key,
-    node_state_key,
-    payload_key,
-    welcome_key,
-)
+from supervise.cluster.messages import LEADER_STATE_KEY, LeaderState, Order, PayloadHeader, Topic, Welcome
 from supervise.cluster.node_table import NodeEntry, NodeTable
 from supervise.model.decision import Action, Decision, Ending, EndKind
 from supervise.model.sample import Sample
@@ -38,8 +28,8 @@ class Leader(Member):
         self._own = self.table.entries[0]
         self._own.node = self.node
         self._began = self._judged_at = now
-        self._node_state_keys = {node_state_key(entry.node.number): entry for entry in self.table.others}
-        self._payload_keys = {payload_key(entry.node.number): entry for entry in self.table.others}
+        self._node_state_keys = {messages.node_state_key(entry.node.number): entry for entry in self.table.others}
+        self._payload_keys = {messages.payload_key(entry.node.number): entry for entry in self.table.others}
         self._status = LeaderState("", 0).status
         self._orders: deque[Order] = deque(maxlen=ORDERS_KEPT)
         self._answers: dict[str, tuple[Topic, bytes]] = {}
@@ -66,7 +56,7 @@ class Leader(Member):
             sent_at = self._answered_at.get(name, NEVER)
             if sent_at == NEVER or (topic in awaited and now - sent_at >= self.intervals.unheard):
                 header = PayloadHeader(self.nonce, self.nonce, topic, self._sequence)
-                writes[answer_key(name)] = self.signer.wrap(answer_key(name), header, body)
+                writes[messages.answer_key(name)] = self.signer.wrap(messages.answer_key(name), header, body)
                 self._answered_at[name] = now
         leader_state = LeaderState(
             self.nonce,
@@ -97,7 +87,7 @@ class Leader(Member):
                 continue
             if (hello := self.table.take(entry, value, now)) and not self.left:
                 welcome = Welcome(self.nonce, hello.nonce, self.node.host, self.round, serial)
-                place = welcome_key(entry.node.number)
+                place = messages.welcome_key(entry.node.number)
                 self._welcomes[place] = self.signer.wrap(place, welcome)
 
     def end_here(self, ending: Ending, now: float) -> None:
@@ -113,7 +103,7 @@ class Leader(Member):
     def wait(self, now: float) -> QuestionState:
         assert self.asking
         starting = not self.outcome and self.asking.name != VERDICT
-        if self.cut_off or self.signalled or (starting and self._called_off()):
+        if self.cut_off or self.signalled or (starting and any(map(self._was_signalled, self.table.entries))):
             return QuestionState.HOPELESS
         awaited = [entry.node for entry in self.table.others if self._is_awaited(entry, starting, now)]
         waited = now - self._asked_at
@@ -139,11 +129,10 @@ class Leader(Member):
         """The store goes with us, and the last order or answer with it."""
         if self.cut_off or self.trouble:
             return True
-        return all(
-            entry.left or self._is_done(entry) or not self.table.is_heard(entry, now) for entry in self.table.others
-        )
+        present = (entry for entry in self.table.others if not entry.left and self.table.is_heard(entry, now))
+        return all(map(self._was_signalled, present))
 
-    def _is_done(self, entry: NodeEntry) -> bool:
+    def _was_signalled(self, entry: NodeEntry) -> bool:
         """Having been signalled it needs nothing more from us."""
         return bool(entry.ended and entry.ended.ending.kind is EndKind.SIGNALLED)
 
@@ -206,7 +195,8 @@ class Leader(Member):
         first = prevailing(endings)
         kind = first.ending.kind
         rest = [entry for entry in self.table.entries if not entry.ended]
-        if kind is EndKind.FINISHED and any(self._may_yet_end(entry, now) for entry in rest):
+        may_yet_end = (entry is self._own or not (self.cut_off or self.table.is_gone(entry, now)) for entry in rest)
+        if kind is EndKind.FINISHED and any(may_yet_end):
             return None, False
         if kind is EndKind.CRASHED and not self.cut_off:
             # Ranks die of a lost peer sooner than its silence shows: first hear from everybody.
@@ -223,9 +213,6 @@ class Leader(Member):
                 return nodes_lost(lost, f"then {for_all_nodes(first).reason}"), False
         return for_all_nodes(first), False
 
-    def _may_yet_end(self, entry: NodeEntry, now: float) -> bool:
-        return entry is self._own or not (self.cut_off or self.table.is_gone(entry, now))
-
     def _behind_crash(self, absences: Mapping[Node, Absence], crashed_at: float) -> tuple[Node, ...]:
         """A job that fails at once did not fail for want of a node that is yet to come."""
         waited = crashed_at - self._began > self.intervals.lost
@@ -241,9 +228,6 @@ class Leader(Member):
         last = self._orders[-1] if self._orders else None
         return last if last and last.round == self.round and last.decision.action is Action.END else None
 
-    def _called_off(self) -> bool:
-        return any(entry.ended and entry.ended.ending.kind is EndKind.SIGNALLED for entry in self.table.entries)
-
     def _is_awaited(self, entry: NodeEntry, starting: bool, now: float) -> bool:
         assert self.asking
         if entry.node.number in self.payloads or entry.round > self.round:
@@ -252,13 +236,13 @@ class Leader(Member):
             return entry.sample is None
         if self.asking.name == VERDICT and (entry.alone or not entry.sample):
             return False
-        return not self.table.is_gone(entry, now) and not self._is_done(entry)
+        return not self.table.is_gone(entry, now) and not self._was_signalled(entry)
 
     def _has_payload(self, entry: NodeEntry) -> bool:
         return bool(self.asking) and entry.asking == self.asking and entry.node.number not in self.payloads
 
     def _take_payload(self, entry: NodeEntry, value: bytes) -> None:
-        key = payload_key(entry.node.number)
+        key = messages.payload_key(entry.node.number)
         if self.signer.is_new(key, value) and (opened := self.signer.unwrap(key, value, PayloadHeader)):
             header, body = opened
             if (header.session, header.nonce) != (self.nonce, entry.nonce):

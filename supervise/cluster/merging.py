@@ -42,9 +42,7 @@ def hold_peaks(samples: Sequence[Sample]) -> Sample:
 def as_if_stopped(sample: Sample) -> Sample:
     """Stands in for a node that fell silent just as the job stopped moving."""
     ranks = tuple(replace(rank, own=IDLE, children=IDLE, look=None) for rank in sample.ranks)
-    return replace(
-        sample, ranks=ranks, others=IDLE, gpus=(), blind=False, suspended=False, snoozed=False, output_blocked=False
-    )
+    return replace(as_last_seen(sample), ranks=ranks, others=IDLE, gpus=(), suspended=False)
 
 
 def as_last_seen(sample: Sample) -> Sample:

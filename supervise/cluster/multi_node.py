@@ -52,7 +52,7 @@ class MultiNode(Coordinator):
     def decide(self, sample: Sample) -> tuple[Sample, Decision]:
         with self._changed:
             self._heed_interruption()
-            decided = self._member.decide(_with_host(sample, self._member.node.host), time.monotonic())
+            decided = self._member.decide(sample, time.monotonic())
         if self._member.visits_each_tick:
             self._wake.set()
         return decided
@@ -190,8 +190,8 @@ class MultiNode(Coordinator):
                     self._visit(store)
                     failures = 0
                     self._rest()
-                except StoreDown as trouble:
-                    self._note_trouble(str(trouble))
+                except StoreDown as why:
+                    self._note_trouble(f"the store at {store.address} cannot be used ({why})")
                     dying = not store.pid and failures >= len(RETRY_AFTER)
                     time.sleep(RESPAWN_AFTER if dying else RETRY_AFTER[min(failures, len(RETRY_AFTER) - 1)])
                     failures += 1
@@ -233,10 +233,8 @@ class MultiNode(Coordinator):
             self._wake.wait(poll - member.intervals.hurry)
         self._wake.clear()
 
-    def _note_trouble(self, why: str) -> None:
+    def _note_trouble(self, trouble: str) -> None:
         member = self._member
-        assert self._store
-        trouble = f"the store at {self._store.address} cannot be used ({why})"
         with self._changed:
             # The others cannot tell this from a node 0 that is late, and say nothing until they have waited.
             if isinstance(member, Leader) and not member.trouble and not self._closed:
@@ -250,8 +248,3 @@ def give_up(member: Leader | Follower, why: str, remedy: str) -> None:
         f"cannot coordinate with the other nodes: {why}. The job runs, but no hang will be stopped "
         f"and nothing restarted. {remedy}"
     )
-
-
-def _with_host(sample: Sample, host: str) -> Sample:
-    ranks = tuple(rank if rank.host else replace(rank, host=host) for rank in sample.ranks)
-    return replace(sample, ranks=ranks, gpus=tuple(gpu if gpu.host else replace(gpu, host=host) for gpu in sample.gpus))

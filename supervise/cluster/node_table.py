@@ -63,10 +63,8 @@ class NodeTable:
         self._listening.advance(now)
         self._awake.advance(now)
         if outage:
-            self._back_at, self._lenient_until = (
-                now,
-                self._listening.elapsed + RECONNECTING_FACTOR * self._intervals.lost,
-            )
+            self._back_at = now
+            self._lenient_until = self._listening.elapsed + RECONNECTING_FACTOR * self._intervals.lost
 
     def next_round(self) -> None:
         self.round += 1
@@ -142,12 +140,8 @@ class NodeTable:
 
     def _is_open(self, entry: NodeEntry, node_state: NodeState) -> bool:
         """A replacement waits for the next session, unless the job went on with it, as under an elastic launcher."""
-        if entry.sample is None:
-            return True
-        return (
-            node_state.sample is not None
-            and self.entries[0].motion.counted_at > entry.heard_at + self._intervals.unheard
-        )
+        went_on = self.entries[0].motion.counted_at > entry.heard_at + self._intervals.unheard
+        return entry.sample is None or (node_state.sample is not None and went_on)
 
     def _record(self, entry: NodeEntry, node_state: NodeState, now: float) -> None:
         current = node_state.round == self.round
@@ -163,9 +157,8 @@ class NodeTable:
         if node_state.sample and current:
             entry.motion.see(node_state.sample.sample, now - node_state.sample_age)
             # A large job's samples would be held twice, the last judged and the new, just as its captures come in.
-            if not (
-                self._intervals.judging and entry.sample and node_state.asking and node_state.asking.name == VERDICT
-            ):
+            capturing = node_state.asking and node_state.asking.name == VERDICT
+            if not (self._intervals.judging and entry.sample and capturing):
                 entry.sample, entry.records = node_state.sample.sample, bytes(node_state.sample.records)
                 entry.sampled_at = now - node_state.sample_age
         if node_state.ending and current and not (entry.ended and entry.ended.ending == node_state.ending):

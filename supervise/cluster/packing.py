@@ -4,6 +4,7 @@ Most ranks stand in the same place and belong to the same groups. A message hold
 group once, and node 0 decodes each once however many nodes send it, so its memory grows with what differs.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -105,7 +106,7 @@ class Packer:
 
     def __init__(self) -> None:
         self._parts: dict[bytes, int] = {}
-        self._strides: dict[str, tuple[tuple[int, ...], Strides]] = {}
+        self._to_strides = functools.cache(to_strides)
 
     def sample(self, sample: Sample, with_inputs: bool) -> PackedSample:
         """`with_inputs`: with what only a replay needs, the stacks and the GPUs' baselines."""
@@ -151,15 +152,9 @@ class Packer:
         return PackedSnapshot(self._part(signature(snapshot, pid)), thread_ids)
 
     def _records(self, records: FlightRecord) -> PackedRecords:
-        members = {group: self._part(self._group(group, ranks)) for group, ranks in records.members.items()}
+        members = {group: self._part(self._to_strides(ranks)) for group, ranks in records.members.items()}
         collectives = ((self._part(replace(each, frames=())), self._part(each.frames)) for each in records.collectives)
         return PackedRecords(tuple(collectives), members)
-
-    def _group(self, group: str, ranks: tuple[int, ...]) -> Strides:
-        known = self._strides.get(group)
-        if not known or (known[0] is not ranks and known[0] != ranks):
-            known = self._strides[group] = ranks, to_strides(ranks)
-        return known[1]
 
     def _part(self, part: object) -> int:
         return self._parts.setdefault(msgspec.json.encode(part), len(self._parts))
@@ -203,17 +198,14 @@ class Unpacker:
         bare = packed.rest.process
         command = self._part(packed.command, tuple[str, ...])
         environment = self._part(packed.environment, dict[str, str])
+        distinct = {snapshot: self._snapshot(snapshot, bare.pid) for snapshot in set(packed.snapshots)}
         return replace(
             packed.rest,
             process=replace(bare, command=command, environment=environment),
-            snapshots=self._snapshots(packed.snapshots, bare.pid),
+            snapshots=tuple(distinct[snapshot] for snapshot in packed.snapshots),
             native=self._snapshot(packed.native, bare.pid) if packed.native else (),
             records=self._untold(self._records(packed.records), age) if packed.records else None,
         )
-
-    def _snapshots(self, packed: tuple[PackedSnapshot, ...], pid: int) -> tuple[Snapshot, ...]:
-        distinct = {snapshot: self._snapshot(snapshot, pid) for snapshot in set(packed)}
-        return tuple(distinct[snapshot] for snapshot in packed)
 
     def _snapshot(self, packed: PackedSnapshot, pid: int) -> Snapshot:
         threads: Snapshot = self._part(packed.signature, Snapshot)

@@ -1,6 +1,5 @@
 """The store as the watchdog sees it: calls with deadlines to a sidecar that is replaced when it fails."""
 
-import contextlib
 import importlib.util
 import os
 import select
@@ -66,12 +65,10 @@ class Store:
         """Debian gives a host's own name the address 127.0.1.1, while its peers know it by another."""
         if self._host.startswith(("localhost", "127.", "::1")):
             return False
-        try:
+        with log.suppress(OSError, UnicodeError):
             found = socket.getaddrinfo(self._host, None, type=socket.SOCK_STREAM)
-        except (OSError, UnicodeError):
-            log.note_error()
-            return False
-        return str(min(found)[4][0]).startswith(("127.", "::1"))
+            return str(min(found)[4][0]).startswith(("127.", "::1"))
+        return False
 
     def start(self) -> None:
         """Have a sidecar with torch loaded."""
@@ -90,7 +87,14 @@ class Store:
 
     def exchange(self, writes: Mapping[str, bytes], reads: Sequence[str]) -> dict[str, bytes]:
         self.start()
-        return dict(zip(reads, self._ask(writes, reads), strict=True))
+        keys = [(self._prefix + key).encode(errors="replace") for key in (*writes, *reads)]
+        frame = sidecar.encode_frame([b"%d" % len(writes), *writes.values(), *keys])
+        within = self._within if self._connected else CONNECT_TIMEOUT
+        status, *values = self._call(frame, within + len(frame) / SLOWEST_BYTES_PER_SECOND)
+        self._connected = status == sidecar.OK
+        if not self._connected:
+            raise StoreDown(values[0].decode(errors="replace"))
+        return dict(zip(reads, values, strict=True))
 
     def kill(self) -> None:
         """From any thread: end the sidecar for good, and so any call that waits for it."""
@@ -100,38 +104,22 @@ class Store:
 
     def close(self) -> None:
         process, self._process, self._connected = self._process, None, False
-        if process:
+        if process and process.stdin and process.stdout:
             end_helper(process)
-            os.close(self._requests)
-            os.close(self._replies)
+            process.stdin.close()
+            process.stdout.close()
 
     def _spawn(self) -> None:
         if self._killed:
             raise StoreDown("it is closed")
         command = [_python(self._environment), sidecar.__file__, *self._arguments, "lean" if self._lean else "whole"]
-        with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
-            try:
-                stdin, self._requests = os.pipe()
-                theirs.callback(os.close, stdin)
-                ours.callback(os.close, self._requests)
-                self._replies, stdout = os.pipe()
-                theirs.callback(os.close, stdout)
-                ours.callback(os.close, self._replies)
-                os.set_blocking(self._requests, False)
-                self._process = start_helper(command, self._environment, stdin, stdout)
-            except OSError as error:
-                raise StoreDown(f"its sidecar cannot start: {error.strerror}") from None
-            ours.pop_all()
-
-    def _ask(self, writes: Mapping[str, bytes], reads: Sequence[str]) -> list[bytes]:
-        keys = [(self._prefix + key).encode(errors="replace") for key in (*writes, *reads)]
-        frame = sidecar.encode_frame([b"%d" % len(writes), *writes.values(), *keys])
-        within = self._within if self._connected else CONNECT_TIMEOUT
-        status, *values = self._call(frame, within + len(frame) / SLOWEST_BYTES_PER_SECOND)
-        self._connected = status == sidecar.OK
-        if not self._connected:
-            raise StoreDown(values[0].decode(errors="replace"))
-        return values
+        try:
+            self._process = start_helper(command, self._environment)
+        except OSError as error:
+            raise StoreDown(f"its sidecar cannot start: {error.strerror}") from None
+        assert self._process.stdin and self._process.stdout
+        self._requests, self._replies = self._process.stdin.fileno(), self._process.stdout.fileno()
+        os.set_blocking(self._requests, False)
 
     def _call(self, frame: bytes, within: float) -> list[bytes]:
         deadline = time.monotonic() + within
