@@ -4,6 +4,8 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
+from msgspec.structs import replace
+
 from supervise.diagnose.text import render_verdict
 from supervise.model.capture import Capture
 from supervise.model.verdict import Verdict
@@ -43,7 +45,7 @@ def rewrite_verdict(folder: Path, verdict: Verdict) -> None:
 
 def _report(verdict: Verdict) -> str:
     profiles = "".join(f"  {printable(path)}\n" for path in verdict.profiles)
-    return render_verdict(verdict) + (f"\nProfiles\n{profiles}" if profiles else "")
+    return render_verdict(replace(verdict, profiles=())) + (f"\nProfiles\n{profiles}" if profiles else "")
 
 
 def _texts(captures: Sequence[Capture]) -> Iterator[tuple[str, str]]:

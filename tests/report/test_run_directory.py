@@ -49,7 +49,8 @@ def test_it_keeps_everything_privately_and_masked(tmp_path):
     assert (event["schema"], event["event"], event["folder"], event["time"][:2]) == (1, "started", str(tmp_path), "20")
     verdict = json.loads((folder / "verdict.json").read_text())
     assert (folder.name, verdict["culprit_ranks"]) == ("incident-1", [5])
-    assert verdict["profiles"] == ["/profiles/a.nsys-rep"] and "a.nsys-rep" in (folder / "report.txt").read_text()
+    assert verdict["profiles"] == ["/profiles/a.nsys-rep"]
+    assert (folder / "report.txt").read_text().count("a.nsys-rep") == 1
     for cited in verdict["evidence"]:
         assert cited["text"] in (folder / cited["source"]).read_text().split("\n")[cited["line"] - 1]
     stored = json.loads((folder / "captures.json").read_text())
