@@ -38,7 +38,7 @@ def debug(event: str, /, **fields: Any) -> None:
     _entries.append({**fields, "time": time.time(), "level": "debug", "event": event})
 
 
-def render(verbose: bool) -> str:
+def render(verbose: bool, mask: Callable[[Any], Any]) -> str:
     """The lines since the last call. With `verbose`, the console gets those that it has not had."""
     while unlogged:
         debug("ignored an error", exception=unlogged.popleft())
@@ -49,7 +49,7 @@ def render(verbose: bool) -> str:
     renderer = structlog.dev.ConsoleRenderer(colors=False, exception_formatter=structlog.dev.plain_traceback)
     text = ""
     while _entries:
-        entry = _entries.popleft()
+        entry = mask(_entries.popleft())  # first: a secret that has been quoted matches no longer
         stamp, is_new = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(entry.pop("time"))), entry["level"] == "debug"
         line = renderer(None, entry["level"], {**entry, "timestamp": stamp})
         text += f"{line}\n"

@@ -28,7 +28,6 @@ class GpuWatch:
     def __init__(self, environ: Mapping[str, str]) -> None:
         self._environ = environ
         self._backend = open_backend(environ)
-        self._host = socket.gethostname()
         self._pids_are_ours = in_host_pid_namespace()
         self._lock = threading.Lock()  # captures read from threads of their own
         self.begin_attempt()
@@ -36,6 +35,7 @@ class GpuWatch:
     def begin_attempt(self) -> None:
         """The next reading is the baseline. It comes long before a rank can reach a GPU, so nothing waits for it."""
         self._launched = self._backend.ask() if self._backend else 0.0
+        self._host = socket.gethostname()  # as the ranks of this attempt name it
         self._histories: dict[str, GpuHistory] = {}
         self._worked_before: dict[str, dict[GpuFault, float]] = {}
         self._ranks: dict[int, Process] = {}  # kept when they die: a crash is judged after that

@@ -1,5 +1,6 @@
 """Carries events to --notify and --on-event, each in a process of its own that nothing waits for."""
 
+import contextlib
 import functools
 import importlib.util
 import os
@@ -204,7 +205,7 @@ class Notifier:
 def _is_web(url: str) -> bool:
     if not url.lower().startswith(("http://", "https://")):
         return False
-    with log.suppress(ValueError):
+    with contextlib.suppress(ValueError):  # not logged: its text may be part of a password
         parts = urllib.parse.urlsplit(url)
         if parts.hostname and parts.port != 0:
             return True

@@ -20,7 +20,10 @@ def decode(data: bytes) -> str:
 
 
 def _encoding(start: bytes) -> str:
-    return json.detect_encoding(start if any(start[:4]) else b"")  # zeros are the hole of a truncated file
+    encoding, head = json.detect_encoding(start), start[:64]
+    # With no byte order mark, zeros that do not alternate with letters are the hole of a truncated file.
+    is_hole = encoding.endswith(("-le", "-be")) and (b"\0\0" in head or 3 * head.count(0) < len(head))
+    return "utf-8" if is_hole else encoding
 
 
 def _as_cp1252(error: Any) -> tuple[str, int]:

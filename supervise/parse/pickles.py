@@ -11,6 +11,7 @@ _LITERALS = frozenset(
     op.name for op in pickletools.opcodes if op.arg and not op.stack_before and len(op.stack_after) == 1
 ) - {"GET", "BINGET", "LONG_BINGET", "PERSID", "EXT1", "EXT2", "EXT4"}
 _CODE = frozenset(("GLOBAL", "STACK_GLOBAL", "INST", "EXT1", "EXT2", "EXT4", "PERSID", "BINPERSID", "DUP"))
+_NOT_PLAIN = _CODE | {"LONG", "LONG4"}  # numbers of any length
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
 
 
@@ -49,7 +50,7 @@ def _follow(data: bytes | BinaryIO, plain: bool) -> Outline:
     memo: dict[Any, Any] = {}
     for count, (op, argument, _) in enumerate(pickletools.genops(data)):
         name = op.name
-        if plain and name in _CODE:
+        if plain and name in _NOT_PLAIN:
             raise ValueError(f"it holds more than plain data ({name})")
         if name in _LITERALS:
             stack.append(argument)

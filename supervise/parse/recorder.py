@@ -1,6 +1,7 @@
 """Flight Recorder dumps of NCCL and gloo, as JSON or as a pickle that is never executed."""
 
 import re
+from typing import Any
 
 import msgspec
 
@@ -39,7 +40,7 @@ class _Group(msgspec.Struct):
 class _Dump(msgspec.Struct):
     version: str
     entries: tuple[_Entry, ...] = ()
-    pg_config: dict[str, _Group] = {}
+    pg_config: dict[Any, _Group] = {}
 
 
 def read_records(data: bytes) -> FlightRecord:
@@ -53,7 +54,7 @@ def read_records(data: bytes) -> FlightRecord:
             dump = msgspec.json.decode(data, type=_Dump, strict=False)
     except (msgspec.MsgspecError, RecursionError, ValueError) as error:
         raise ValueError(f"not a Flight Recorder dump: {error}") from None
-    members = {name: ranks for name, group in dump.pg_config.items() if name and (ranks := _members(group))}
+    members = {str(name): ranks for name, group in dump.pg_config.items() if name != "" and (ranks := _members(group))}
     collectives = [_collective(entry) for entry in dump.entries]
     return FlightRecord(_close_batches(collectives), members)
 

@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-import collections
-import contextlib
 import sys
+from _collections import deque  # type: ignore[import-not-found]  # `collections` costs every Python of the job 3 ms
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
-
-unlogged: collections.deque[str] = collections.deque(maxlen=256)
-_counts: collections.Counter[object] = collections.Counter()
+unlogged: deque[str] = deque(maxlen=256)
+_counts: dict[object, int] = {}
 
 
 def note_error(error: BaseException | None = None) -> None:
@@ -23,22 +18,31 @@ def note_error(error: BaseException | None = None) -> None:
     if error is None or isinstance(error, BlockingIOError) or (entry := error.__traceback__) is None:
         return
     place = entry.tb_frame.f_code, entry.tb_lineno, type(error)
-    _counts[place] = count = _counts[place] + 1
+    _counts[place] = count = _counts.get(place, 0) + 1
     if str(count).rstrip("0") == "1":
         lines = [f"Traceback (occurrence {count}):"]
         while entry:
             code = entry.tb_frame.f_code
             lines.append(f'  File "{code.co_filename}", line {entry.tb_lineno}, in {code.co_name}')
             entry = entry.tb_next
-        with contextlib.suppress(Exception):  # a library's __str__ may raise
-            lines.append(f"{type(error).__name__}: {str(error)[:1000]}")
+        try:
+            text = str(error)  # cut between words, since half a secret is not masked
+            lines.append(f"{type(error).__name__}: {text if len(text) < 1000 else text[:1000].rpartition(' ')[0]}")
+        except Exception:  # a library's __str__ may raise
+            lines.append(type(error).__name__)
         unlogged.append("\n".join(lines))
 
 
-class suppress(contextlib.suppress):
-    """contextlib's, but it leaves a trace."""
+class suppress:
+    """Like contextlib's, but it leaves a trace."""
 
-    def __exit__(self, kind: Any, error: Any, traceback: Any) -> bool:
-        if ignored := bool(super().__exit__(kind, error, traceback)):
+    def __init__(self, *kinds: type[BaseException]) -> None:
+        self._kinds = kinds
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if ignored := isinstance(error, self._kinds):
             note_error(error)
         return ignored

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import sys
 
+from .errors import suppress
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable
@@ -45,7 +47,5 @@ class _HookedLoader:
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
-        try:  # noqa: SIM105 (contextlib would be one more import in every Python)
+        with suppress(Exception):  # the job matters more than the probe
             self._hook(module)
-        except Exception:  # the job matters more than the probe
-            pass

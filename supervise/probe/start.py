@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
+from .errors import note_error
 from .imports import AfterImport
 from .launchers import is_launcher
 from .streams import Streams
@@ -133,7 +134,7 @@ class Probe:
             finally:
                 watchdog.close()
         except Exception:  # the job matters more than the probe
-            pass
+            note_error()
 
     def follow_process_groups(self, c10d: Any) -> None:
         """Hook the one short function that both joining and leaving call: no frame of ours shows in a hang."""
@@ -172,7 +173,7 @@ class Probe:
             if self._reporter:
                 use(self._reporter)
         except Exception:  # the job matters more than the probe
-            pass
+            note_error()
 
     def _forget_parent(self) -> None:
         self._below_a_rank = os.environ.get(_OWNER) == _JOINED

@@ -20,7 +20,7 @@ from supervise.model.sample import Sample
 from supervise.model.status import Point
 from supervise.model.topology import Topology
 from supervise.model.verdict import Verdict
-from supervise.parse.masking import mask, masked_json, printable
+from supervise.parse.masking import mask, mask_data, masked_json, printable
 from supervise.rundir import files, layout, lock
 from supervise.rundir.journal import Batch
 from supervise.rundir.logs import LogFiles
@@ -145,7 +145,7 @@ class RunDirectory:
         files.append(self.path / layout.EVENTS, line + b"\n", layout.EVENTS_CAP)
 
     def _write_debug_log(self) -> None:
-        if text := log.render(self._verbose):
+        if text := log.render(self._verbose, mask_data):
             data = printable(mask(text)).encode()
             files.append(self.path / layout.DEBUG_LOG, data, layout.DEBUG_LOG_CAP)
 

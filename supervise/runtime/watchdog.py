@@ -29,19 +29,25 @@ def watch(options: Options, command: Sequence[str], connection: socket.socket, g
     learn_secrets(os.environ, [*command, f"--notify={options.notify or ''}"])
     log.console = lambda text: link.say(printable(mask(text)))
     log.debug("options", python=sys.version, options=masked_json(replace(options, notify=None, on_event=None)).decode())
-    exit_code = None
-    with contextlib.ExitStack() as closing:
-        try:
-            exit_code = _run_guarded(Supervisor(options, command, job, closing), job, link)
-        except SuperviseError as error:
-            log.info(str(error))
-            exit_code = error.exit_code
-        except Exception:
-            log.info(f"a fault in supervise itself; please report it:\n{traceback.format_exc().rstrip()}")
-    if exit_code is None:  # without a last word from us, the guardian lets the job run on
+    try:
+        with contextlib.ExitStack() as closing:
+            closing.push(_log_fault)
+            supervisor = Supervisor(options, command, job, closing)
+            closing.push(_log_fault)  # while the debug log is still open
+            exit_code = _run_guarded(supervisor, job, link)
+    except SuperviseError as error:
+        log.info(str(error))
+        exit_code = error.exit_code
+    except Exception:  # without a last word from us, the guardian lets the job run on
         link.flush()
-    else:
-        link.finish(exit_code)
+        return
+    link.finish(exit_code)
+
+
+def _log_fault(kind: object, error: BaseException | None, _: object) -> None:
+    if isinstance(error, Exception) and not isinstance(error, SuperviseError):
+        text = "".join(traceback.format_exception(error)).rstrip()
+        log.info_once(f"a fault in supervise itself; please report it:\n{text}", error)
 
 
 def _run_guarded(supervisor: Supervisor, job: Job, link: Link) -> int:

@@ -153,16 +153,16 @@ SERVICE_THREAD = re.compile(  # libraries keep these, and they never call a coll
     r"|logging/handlers\.py:_monitor$|multiprocessing/pool\.py:_handle_(?:workers|tasks)$|subproc_pool\.py:_read_thread$"
 )
 POOL_THREAD = re.compile(r"futures/thread\.py:_worker$|multiprocessing/pool\.py:worker$")
-BYSTANDER = re.compile(
-    rf"{TRACKER.pattern}|{SERVICE_THREAD.pattern}|supervise/probe/|sitecustomize|futures/thread\.py:_worker$"
+BYSTANDER = re.compile(  # by any frame, so not all of TRACKER: Sentry wraps every thread
+    rf"{SERVICE_THREAD.pattern}|wandb/|mlflow/|tensorboard|supervise/probe/|sitecustomize|futures/thread\.py:_worker$"
 )
 PYTHON_THREAD = re.compile(r"threading\.py:_?bootstrap")
 AUTOGRAD_THREAD = re.compile(r"torch/autograd/|deepspeed/runtime/|fsdp/|autograd::Engine::thread_")
 
 # Processes that are no ranks.
-_LAUNCHER_FILES = "|".join("/".join(name.split(".")[-2:]) for name in LAUNCHERS if "." in name)
+_LAUNCHER_FILES = "|".join(name.replace(".", "/") for name in LAUNCHERS if "." in name)
 NO_RANK = re.compile(
-    rf"(?:{_LAUNCHER_FILES})\.py|elastic/agent/|resource_tracker\.py"
+    rf"(?:{_LAUNCHER_FILES})\.py|distributed/run\.py|elastic/agent/|resource_tracker\.py"
     r"|compile_worker/|wandb/sdk/service|multiprocessing/spawn\.py:(?:start_processes|join)$"
     r"|multiprocessing/pool\.py:worker$|futures/process\.py:_process_worker|managers\.py:serve_forever"
 )

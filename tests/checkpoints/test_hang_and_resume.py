@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.checkpoints.saves import every_file, put, states
-from tests.harness import JOBS, free_port, torchrun
+from tests.harness import JOBS, free_port, python, torchrun
 
 FRAMEWORKS = JOBS / "frameworks"
 RESTART = ("--max-restarts", "1", "--checkpoint-dir", "out")
@@ -74,6 +74,17 @@ def test_a_kill_while_saving_over_the_one_checkpoint_leaves_the_old_one(bench):
 def test_a_typo_in_the_directory_is_told_and_nothing_is_retrained(bench):
     run = bench.run([sys.executable, str(JOBS / "one_file.py"), "outputs", "dies"], *RESTART, exit_code=125)
     assert "WARNING: the job saves in" in run.stderr and run.stdout.count("began with") == 1
+
+
+def test_fabrics_saves_are_seen_although_it_writes_them_itself(bench):
+    job = """
+import lightning, os, torch
+model = torch.nn.Linear(2, 2)
+state = {"model": model, "optimizer": torch.optim.SGD(model.parameters()), "step": 5}
+lightning.Fabric(accelerator="cpu").save("outputs/step_5.ckpt", state)
+os._exit(3)
+"""
+    assert "Give --checkpoint-dir" in bench.run(python(job), *RESTART, exit_code=125).stderr
 
 
 def test_deepspeed_zero_3(bench):

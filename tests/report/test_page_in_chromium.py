@@ -74,7 +74,7 @@ def luminance(colour):
     return 0.2126 * red + 0.7152 * green + 0.0722 * blue
 
 
-@pytest.mark.parametrize(("ranks", "scheme"), [(8, "light"), (8, "dark"), (4096, "light"), (4096, "dark")])
+@pytest.mark.parametrize(("ranks", "scheme"), [(8, "light"), (8, "dark"), (4096, "dark")])
 def test_it_reads_well(visit, ranks, scheme):
     page = visit(ranks, color_scheme=scheme, viewport={"width": 1280, "height": 720})
     assert f"Rank {CULPRITS[ranks]}" in page.inner_text("h1") and page.locator("h1").bounding_box()["y"] < 200

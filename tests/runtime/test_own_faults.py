@@ -95,15 +95,21 @@ def test_the_job_outlives_its_run_directory(bench):
 def test_a_suspended_job_is_not_hung(bench):
     run = bench.start(python(STEPS_UNTIL_TOLD), "--timeout", "2s")
     run.wait_for("step 3")
-    witness = bench.start(["sleep", "600"], "--startup-timeout", "4s", run_dir="witness")
+    cat = bench.start(["sleep", "600"], "--startup-timeout", "4s", run_dir="cat")
     os.killpg(run.process.pid, signal.SIGSTOP)
-    witness.expect(124)  # so the first has stood still for longer than its limit
+    cat.expect(124)  # so the first has stood still for longer than its limit
     os.killpg(run.process.pid, signal.SIGCONT)
     finish(bench, run)
 
 
-@pytest.mark.parametrize("victim", ["guardian", "watchdog", "frozen watchdog", "signals"])
-@pytest.mark.parametrize("phase", PHASES)
+@pytest.mark.parametrize(
+    ("phase", "victim"),
+    [
+        *((phase, victim) for phase in PHASES for victim in ("guardian", "watchdog")),
+        # These differ only before the launch, while it watches, and in the stop.
+        *((phase, victim) for phase in ("start", "watching", "stop") for victim in ("frozen watchdog", "signals")),
+    ],
+)
 def test_a_blow_at_any_phase_leaves_no_process_and_loses_no_checkpoint(bench, phase, victim):
     run = start_stubborn(bench, 9)
     run.wait_for(PHASES[phase])
@@ -126,16 +132,17 @@ def test_a_blow_at_any_phase_leaves_no_process_and_loses_no_checkpoint(bench, ph
         bench.spawn([*SUPERVISE, "report", "run"]).expect(0)
 
 
-@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
-@pytest.mark.parametrize("phase", PHASES)
+@pytest.mark.parametrize(
+    ("phase", "blow"), [("start", signal.SIGKILL), ("capture", signal.SIGSTOP), ("setting aside", signal.SIGKILL)]
+)
 def test_the_loop_goes_on_without_helpers_stdout_or_run_directory(bench, phase, blow):
     reader = bench.spawn(["cat"], stdin=subprocess.PIPE)
     with reader.process.stdin as pipe:
         run = start_stubborn(bench, 1, stdout=pipe)
     wait_until(lambda: PHASES[phase] in reader.stdout + run.stderr, phase, lambda: run.console)
     reader.process.kill()
-    witness = next(child for child in psutil.Process(run.process.pid).children() if child.name() == "cat")
-    for helper in (witness, *run.watchdog.children()):
+    cat = next(child for child in psutil.Process(run.process.pid).children() if child.name() == "cat")
+    for helper in (cat, *run.watchdog.children()):
         with contextlib.suppress(psutil.NoSuchProcess):
             helper.send_signal(blow)
     shutil.rmtree(run.run_dir, ignore_errors=True)

@@ -164,7 +164,7 @@ def test_as_pid_1_it_reaps_orphans_and_obeys_sigterm(bench):
     run.wait_for("parent 1\n")
     run.wait_for("orphan")
     (init,) = psutil.Process(run.process.pid).children()
-    wait_until(lambda: len(init.children()) == 3, "the orphan to be reaped")
+    wait_until(lambda: "sh" not in [child.name() for child in init.children()], "the orphan to be reaped")
     init.terminate()
     run.expect(143)
 
