@@ -25,7 +25,7 @@ from supervise.checkpoints.lineage import Lineage
 def home_of(path: str, outputs: Sequence[str] = ()) -> str:
     """A folder that the command gives for output is a home whatever its name: `rank16`, `epochs_50`."""
     for output in sorted(outputs, key=len, reverse=True):
-        if _is_below(path, output):
+        if is_below(path, output):
             return os.path.normpath(os.path.join(output, home_of(path[len(output) + 1 :])))
     *folders, name = path.split("/")
     if folders and names.numbers_in(name).number is None and names.names_a_save(folders[-1]):
@@ -40,7 +40,7 @@ def label_of(path: str) -> str:
     return " ".join(word for name in path[len(home_of(path)) :].split("/") for word in names.own_words(name))
 
 
-def _is_below(path: str, folder: str) -> bool:
+def is_below(path: str, folder: str) -> bool:
     return f"{path}/".startswith(f"{folder}/")
 
 
@@ -80,7 +80,7 @@ class Owner(NamedTuple):
             return any(lies_in(path, folder) for folder in self.lineage.folders)
         home, hints = self.home_of(path), self.hints
         if hints.outputs:
-            return any(_is_below(home, out) and _is_named(home[len(out) :], hints.in_command) for out in hints.outputs)
+            return any(is_below(home, out) and _is_named(home[len(out) :], hints.in_command) for out in hints.outputs)
         is_default = any(lies_in(path, output) for output in hints.default_outputs)
         return home not in self.lineage.strangers and (is_default or _is_named(home, hints.in_command))
 
@@ -152,7 +152,7 @@ class Owner(NamedTuple):
         home, hints = self.home_of(save.path), self.hints
         if home in self.lineage.strangers:
             return False
-        if not hints.outputs or any(_is_below(home, output) for output in hints.outputs):
+        if not hints.outputs or any(is_below(home, output) for output in hints.outputs):
             return True
         # Beside the output folder, and named like it, is another run of a sweep.
         is_sibling = any(names.series_of(save.path).startswith(f"{names.series_of(out)}/") for out in hints.outputs)

@@ -23,7 +23,7 @@ from supervise.checkpoints.lineage import (
     write_ledger,
 )
 from supervise.checkpoints.listing import choose_own, find_candidates, judge_path
-from supervise.checkpoints.ownership import home_of, is_named_per_launch, label_of, lies_in
+from supervise.checkpoints.ownership import home_of, is_below, is_named_per_launch, label_of, lies_in
 from supervise.checkpoints.writers import last_change
 from supervise.probe.saves import final_name
 from supervise.rundir.lock import is_held
@@ -121,7 +121,7 @@ class RunSaves:
         beside = os.scandir(self.absolute("/".join(home.split("/")[:depth])))
         rivals = [one for one in beside if is_named_per_launch(one.name) and one.stat().st_mtime >= launched - 0.05]
         outputs = self.hints.outputs
-        if len(rivals) <= 1 and (not outputs or any(f"{home}/".startswith(f"{output}/") for output in outputs)):
+        if len(rivals) <= 1 and (not outputs or any(is_below(home, output) for output in outputs)):
             self.update(replace(self.lineage.with_folders([home]), labels=()))
 
     def note_save(self, path: str) -> None:

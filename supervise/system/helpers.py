@@ -32,12 +32,13 @@ def find_program(name: str) -> str | None:
 def start_helper(
     command: Sequence[str | Path],
     env: Mapping[str, str] | None = None,
-    stdin: int = subprocess.PIPE,
     stdout: int = subprocess.PIPE,
     stderr: int = subprocess.DEVNULL,
 ) -> Helper:
     """In a session of its own, so that it can be ended with all that it has started."""
-    return subprocess.Popen(command, stdin=stdin, stdout=stdout, stderr=stderr, env=env, start_new_session=True)
+    return subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=stdout, stderr=stderr, env=env, start_new_session=True
+    )
 
 
 def end_helper(helper: Helper) -> None:
